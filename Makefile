@@ -60,5 +60,5 @@ $(VENV)/ready: pyproject.toml constraints.txt
 # PyPI's PyTorch brings gigabytes of CUDA libraries; conda-forge has a CPU build.
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
-	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle nvidia-ml-py prometheus-client psutil rich typer pytest
+	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest
 	touch $@

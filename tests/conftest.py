@@ -8,7 +8,8 @@ import pytest
 
 import simgpu
 import support
-from vacate_monitors import nvml
+from vacate_monitors import drivers
+from vacate_monitors.drivers import nvml
 
 os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_TIMEOUT="0", TF_CPP_MIN_LOG_LEVEL="2", DO_NOT_TRACK="1")
 _ROOTS = [str(support.ROOT / name) for name in ("service", "stages", "monitors", "tests")]
@@ -39,7 +40,7 @@ def machine(request, monkeypatch):
             stack.close()
             rig = stack.enter_context(simgpu.Rig(**settings))
             stack.enter_context(rig.activate())
-            stack.callback(nvml.shutdown)
+            stack.callback(drivers.system().close)
             stack.callback(rig.clear)
             return rig
 

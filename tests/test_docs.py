@@ -22,7 +22,8 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # Programs written against these keep working: add to this, and never take away.
 PUBLIC = {
     "vacate": "DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result Stage "
-    "StageCrashedError StageError StageTimeoutError Status VacateError Verdict output_dir reserve run stage",
+    "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
+    "output_dir reserve run stage",
     "vacate.beam": "IsolatedMap IsolatedParDo",
     "vacate.tft": "Transformed transform",
 }
@@ -38,7 +39,7 @@ PARAMETERS = {
 COMMANDS = {
     "run": "--workspace --resume --max-workers --json",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
-    "--env --name",
+    "--env --name --gpu-ids",
     "status": "--watch --json",
     "report": "--workspace --output",
     "serve": "--host --port",

@@ -18,7 +18,7 @@ import psutil
 import simgpu
 import vacate
 from support import Gate, alive, forever, in_background, kill
-from vacate_stages import launcher
+from vacate_stages.process import launcher
 
 STAGES = int(os.environ.get("SOAK_STAGES", "60"))
 INSIDE = {

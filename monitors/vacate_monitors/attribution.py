@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from . import processes
-from .readings import Reading
+from .drivers.readings import Reading
 
 Sizes = Mapping[int, int | None]
 
@@ -31,7 +31,7 @@ class Observation:
 
     @property
     def unlisted(self) -> int | None:
-        """The device's use, less every entry's. It cannot fall because our entries shrink."""
+        """The device's use, less every entry's. Unlike `unowned`, it stays level while our entries grow and shrink."""
         unowned = self.unowned
         return None if unowned is None else max(0, unowned - total(self.ours) - total(self.unknown))
 

@@ -20,6 +20,7 @@ class Process(NamedTuple):
     forked: bool  # it has not called exec since its fork, so it shares pages with its parent
     threads: int
     started: int  # with the pid, this names one process for as long as the machine is up
+    reaped_faults: int  # page faults of the children that it has waited for, so it grows whenever one ends
 
     @property
     def alive(self) -> bool:
@@ -41,8 +42,8 @@ def find(pid: int) -> Process | None:
         return None
     name = head.partition(b" (")[2].decode(errors="replace")
     forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-    parent, session, threads, started = (int(fields[at]) for at in (1, 3, 17, 19))
-    return Process(pid, name, fields[0].decode(), parent, session, forked, threads, started)
+    parent, session, threads, started, faults = (int(fields[at]) for at in (1, 3, 17, 19, 8))
+    return Process(pid, name, fields[0].decode(), parent, session, forked, threads, started, faults)
 
 
 def still_alive(process: Process) -> bool:
@@ -112,13 +113,23 @@ def owner_of(listed_id: int) -> Process | None:
 
 
 def has_gpu_library(pid: int) -> bool | None:
-    """Whether the process has CUDA or NVIDIA's graphics library mapped; None if we may not look."""
+    """Whether the process has CUDA or NVIDIA's graphics library mapped; None if we cannot look."""
     try:
         return bool(_GPU_LIBRARY.search(read_file(pid, "maps")))
-    except PermissionError:
-        return None
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):
         return False
+    except OSError:
+        return None
+
+
+def starting_variable(pid: int, name: str) -> str | None:
+    """A variable's value when the process's program was started; None if it was unset or cannot be read."""
+    try:
+        entries = read_file(pid, "environ").split(b"\0")
+    except OSError:
+        return None
+    prefix = f"{name}=".encode()
+    return next((os.fsdecode(entry[len(prefix) :]) for entry in entries if entry.startswith(prefix)), None)
 
 
 def device_holders() -> list[Process]:

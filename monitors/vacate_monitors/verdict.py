@@ -4,9 +4,12 @@ Nothing here calls the driver or sleeps, so every case can be tested with plain 
 A reading that failed is never evidence of release: it yields ``unverified``.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+
+import msgspec
 
 from .attribution import Observation, total
 from .units import MiB, format_size
@@ -24,8 +27,7 @@ class Verdict(StrEnum):
     UNVERIFIED = "unverified"
 
 
-@dataclass
-class History:
+class Facts(msgspec.Struct):
     """What was seen of one device, from just before a stage's start to its end."""
 
     label: str
@@ -41,80 +43,115 @@ class History:
         return self.listed or bool(self.loaded_cuda)
 
 
+class Leftovers(msgspec.Struct):
+    """Memory that earlier stages had not given back when this one started. Its return must not pass for ours."""
+
+    floor: int  # the level before any of those stages
+    amounts: list[int]  # what each of them left, where that is known
+    our_lag: int = 0  # the last rise above our own floor, unless it was seen to end with our processes
+
+
 @dataclass(frozen=True)
-class Finding:
+class Judgement:
     verdict: Verdict
     evidence: str
     held: int | None = None
     final: bool = False  # waiting cannot change it
+    waits_for: str | None = None  # a running stage whose memory cannot be told from ours
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.evidence[0].upper()}{self.evidence[1:]}."
 
     @property
     def clear(self) -> bool:
         return self.verdict in (Verdict.RELEASED, Verdict.NO_GPU)
 
 
-def judge(history: History, now: Observation) -> Finding:
+def judge(facts: Facts, now: Observation, leftovers: Leftovers | None = None) -> Judgement:
     """Judge one device from an observation made after the stage's whole tree died."""
-    label = history.label
+    label = facts.label
     if now.reading.error:
-        return Finding(Verdict.UNVERIFIED, f"{label} could not be read: {now.reading.error}")
+        return Judgement(Verdict.UNVERIFIED, f"{label} could not be read: {now.reading.error}")
     if now.ours:
         held = total(now.ours) if all(now.ours.values()) else None
-        return Finding(Verdict.HELD, f"{label} still lists the stage's dead {_pids(list(now.ours))}", held)
-    if history.floor is None:
-        return _judge_without_total(history, now)
+        return Judgement(Verdict.HELD, f"{label} still lists the stage's dead {_pids(list(now.ours))}", held)
+    if facts.floor is None:
+        return _judge_without_total(facts, now)
     if now.unowned is None:
-        return Finding(Verdict.UNVERIFIED, f"{label} stopped reporting its memory")
-    excess = now.unowned - history.floor
+        return Judgement(Verdict.UNVERIFIED, f"{label} stopped reporting its memory")
+    excess = now.unowned - facts.floor
     if excess > TOLERANCE:
         evidence = f"{label} has {format_size(excess)} more in use than its baseline, with no other owner in sight"
-        return Finding(Verdict.HELD, evidence, excess)
-    if not history.sized:
-        # The total alone can mislead when a stranger frees memory meanwhile. These two signs cannot.
+        return Judgement(Verdict.HELD, evidence, excess)
+    if leftovers and (doubt := _judge_beside(leftovers, label, facts.floor, now.unowned)):
+        return doubt
+    if not facts.sized:
+        # A stranger that frees memory can bring the total down while ours is still there. An entry that may
+        # be ours, or a total that has not fallen since the worker had a context, still gives that away.
         if unsized := [listed for listed, size in now.unknown.items() if size is None]:
-            return Finding(Verdict.UNVERIFIED, f"{label} lists {_pids(unsized)}, which may be the stage's")
-        if history.level_with_context is not None and now.unowned >= history.level_with_context:
-            return Finding(Verdict.UNVERIFIED, f"the stage had a context on {label}, and its use has not fallen")
-    return Finding(Verdict.RELEASED, _released(history, now.unowned), 0)
+            return Judgement(Verdict.UNVERIFIED, f"{label} lists {_pids(unsized)}, which may be the stage's")
+        if facts.level_with_context is not None and now.unowned >= facts.level_with_context:
+            return Judgement(Verdict.UNVERIFIED, f"the stage had a context on {label}, and its use has not fallen")
+    return Judgement(Verdict.RELEASED, _released(facts, now.unowned), 0)
 
 
-def _released(history: History, unowned: int) -> str:
-    label = history.label
-    if history.listed:
+def _judge_beside(leftovers: Leftovers, label: str, floor: int, unowned: int) -> Judgement | None:
+    """The total is at or below our floor. Object unless earlier stages' memory accounts for all that is in use."""
+    if unowned <= leftovers.floor + TOLERANCE:
+        return None
+    choices = itertools.product(*((0, amount) for amount in leftovers.amounts))
+    levels = {leftovers.floor, *(floor - sum(returned) for returned in choices)}
+    if not any(abs(unowned - level) <= TOLERANCE for level in levels):
+        held = unowned - max(level for level in levels if level < unowned)
+        evidence = f"{label} has {format_size(held)} in use beyond what earlier stages left there"
+        return Judgement(Verdict.HELD, evidence, held)
+    if leftovers.our_lag and any(abs(unowned - leftovers.our_lag - level) <= TOLERANCE for level in levels):
+        size = format_size(leftovers.our_lag)
+        evidence = f"{size} came back on {label}, but an earlier stage left as much there, and it may have been that"
+        return Judgement(Verdict.UNVERIFIED, evidence)
+    return None
+
+
+def _released(facts: Facts, unowned: int) -> str:
+    label = facts.label
+    if facts.listed:
         evidence = f"the stage's processes left the list of {label}, and its memory is back at baseline"
-    elif history.loaded_cuda is False:
+    elif facts.loaded_cuda is False:
         evidence = f"the stage was not seen to load CUDA, and the memory of {label} is at baseline"
     else:
         evidence = f"the memory of {label} is back at baseline (the driver never listed the stage's processes)"
-    if history.start is not None and history.start - unowned > TOLERANCE:
-        fall = format_size(history.start - unowned)
+    if facts.start is not None and facts.start - unowned > TOLERANCE:
+        fall = format_size(facts.start - unowned)
         evidence += f", though unowned memory fell by {fall} meanwhile, which can mask a leak"
     return evidence
 
 
-def _judge_without_total(history: History, now: Observation) -> Finding:
-    device = f"{history.label} has no memory total"
-    if not history.listed and history.loaded_cuda is False:
-        return Finding(Verdict.RELEASED, f"{device}, and the stage was not seen to load CUDA", 0)
-    if not history.listed:
-        return Finding(Verdict.UNVERIFIED, f"{device}, and it never listed the stage's processes", final=True)
+def _judge_without_total(facts: Facts, now: Observation) -> Judgement:
+    device = f"{facts.label} has no memory total"
+    if not facts.listed and facts.loaded_cuda is False:
+        return Judgement(Verdict.RELEASED, f"{device}, and the stage was not seen to load CUDA", 0)
+    if not facts.listed:
+        return Judgement(Verdict.UNVERIFIED, f"{device}, and it never listed the stage's processes", final=True)
     if now.reading.entries is None:
-        return Finding(Verdict.UNVERIFIED, f"{device}, and its process list is refused")
+        return Judgement(Verdict.UNVERIFIED, f"{device}, and its process list is refused")
     if now.unknown:
-        return Finding(Verdict.UNVERIFIED, f"{device}, and lists {_pids(list(now.unknown))}, which may be the stage's")
-    return Finding(Verdict.RELEASED, f"{device}; the stage's processes were in its list and are gone", 0)
+        return Judgement(
+            Verdict.UNVERIFIED, f"{device}, and lists {_pids(list(now.unknown))}, which may be the stage's"
+        )
+    return Judgement(Verdict.RELEASED, f"{device}; the stage's processes were in its list and are gone", 0)
 
 
-def combine(findings: Sequence[Finding]) -> Finding:
-    """One finding for a stage's devices: the worst of them."""
-    telling = [finding for finding in findings if not finding.clear] or findings
-    verdicts = {finding.verdict for finding in telling}
-    amounts = [finding.held for finding in findings]
-    return Finding(
-        Verdict.HELD if Verdict.HELD in verdicts else telling[0].verdict,
-        "; ".join(finding.evidence for finding in telling),
+def combine(judgements: Sequence[Judgement]) -> Judgement:
+    """One judgement for several devices, or tries: the worst of them."""
+    deciding = [judgement for judgement in judgements if not judgement.clear] or judgements
+    verdicts = {judgement.verdict for judgement in deciding}
+    amounts = [judgement.held for judgement in judgements]
+    return Judgement(
+        Verdict.HELD if Verdict.HELD in verdicts else deciding[0].verdict,
+        "; ".join(judgement.evidence for judgement in deciding),
         None if None in amounts else sum(filter(None, amounts)),
-        final=any(finding.final for finding in telling),
+        final=any(judgement.final for judgement in deciding),
     )
 
 

@@ -2,6 +2,7 @@
 
 from vacate_monitors.verdict import Verdict
 
+from ._core.reservation import reserve
 from ._errors import (
     DeviceError,
     MemoryLimitError,
@@ -10,10 +11,10 @@ from ._errors import (
     StageError,
     StageTimeoutError,
     VacateError,
+    WorkspaceError,
 )
 from ._events import Event, EventKind
-from ._leases.reservation import reserve
-from ._pipeline.coordinator import run
+from ._graph.coordinator import run
 from ._report import Report, Result, Status
 from ._stage import Node, Stage, output_dir, stage
 
@@ -33,6 +34,7 @@ __all__ = [
     "Status",
     "VacateError",
     "Verdict",
+    "WorkspaceError",
     "output_dir",
     "reserve",
     "run",

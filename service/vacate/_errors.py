@@ -1,5 +1,7 @@
 """The errors that vacate raises. A stage's own exception is raised again as it was."""
 
+import errno
+
 from ._report import Report
 
 
@@ -16,7 +18,7 @@ class StageError(VacateError):
 class StageCrashedError(VacateError):
     """The worker, or its supervisor, ended before the stage had a result."""
 
-    _signal: int | None = None
+    signal: int | None = None  # the one that killed the worker
 
 
 class StageTimeoutError(VacateError, TimeoutError):
@@ -37,3 +39,13 @@ class DeviceError(VacateError):
 
 class WorkspaceError(VacateError):
     """A workspace or runtime folder cannot be used."""
+
+
+def remedy_for(error: OSError, otherwise: str) -> str:
+    """What to do about an error of the system's, as a sentence with no full stop."""
+    return {
+        errno.EMFILE: "Close some files, or raise the limit with `ulimit -n`",
+        errno.ENFILE: "The whole machine is out of file descriptors: end some programs, or raise fs.file-max",
+        errno.ENOMEM: "Free some RAM",
+        errno.EAGAIN: "End some processes, or raise the limit with `ulimit -u`",
+    }.get(error.errno or 0, otherwise)

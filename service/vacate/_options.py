@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -57,6 +57,7 @@ class StageOptions(TypedDict, total=False):
     release_timeout: float
     on_unreleased: Literal["raise", "warn"]
     require_gpu: bool
+    gpu_ids: Literal["uuid", "index"]
     env: Mapping[str, str] | None
     preload: Iterable[str] | None
     name: str | None
@@ -77,6 +78,7 @@ class Options:
     preload: tuple[str, ...] | None = None
     name: str | None = None
     version: str | None = None
+    gpu_ids: str = "uuid"
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -97,7 +99,7 @@ class Options:
 
 @functools.lru_cache(maxsize=1)
 def _decoded(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
-    """Decoding the environment afresh would be a twentieth of a short stage's time."""
+    """Cached, since decoding the environment for each call would take a twentieth of a short stage's time."""
     return {os.fsdecode(name): os.fsdecode(value) for name, value in variables}
 
 
@@ -129,9 +131,9 @@ def _size(option: str, value: Any) -> Size | None:
     return None if value is None else parse_size(option, value)
 
 
-def _policy(option: str, value: Any) -> str:
-    if value not in ("raise", "warn"):
-        raise ValueError(f"{option} must be 'raise' or 'warn', not {value!r}")
+def _either(one: str, other: str, option: str, value: Any) -> str:
+    if value not in (one, other):
+        raise ValueError(f"{option} must be {one!r} or {other!r}, not {value!r}")
     return str(value)
 
 
@@ -163,14 +165,15 @@ def _text(option: str, value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-_CHECKS = {
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "gpus": _count,
     "gpu_memory": _size,
     "host_memory": _size,
     "timeout": _timeout,
     "retries": _count,
     "release_timeout": _seconds,
-    "on_unreleased": _policy,
+    "on_unreleased": functools.partial(_either, "raise", "warn"),
+    "gpu_ids": functools.partial(_either, "uuid", "index"),
     "require_gpu": lambda option, value: _typed(option, value, bool, "True or False"),
     "env": _env,
     "preload": _modules,

@@ -7,11 +7,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from vacate_monitors.units import format_seconds, format_size
 from vacate_monitors.verdict import Verdict
 from vacate_stages.messages import KilledProcess
 
-from ._text import html_table
+from ._display.text import html_table
 
 FORMAT = 1
 SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "peak host", "release")
@@ -78,17 +80,16 @@ class Report:
         }
 
 
+class _StoredProcess(msgspec.Struct):
+    pid: int
+    name: str
+
+
 def report_from_dict(stored: Mapping[str, Any]) -> Report:
-    fields = {field.name: stored[field.name] for field in dataclasses.fields(Report)}
-    fields.update(
-        status=Status(stored["status"]),
-        verdict=stored["verdict"] and Verdict(stored["verdict"]),
-        devices=tuple(stored["devices"]),
-        killed_processes=tuple(KilledProcess(**process) for process in stored["killed_processes"]),
-        seconds=Seconds(**stored["seconds"]),
-        output_dir=stored["output_dir"] and Path(stored["output_dir"]),
-    )
-    return Report(**fields)
+    """The inverse of `to_dict`. Raises msgspec.ValidationError."""
+    killed = msgspec.convert(stored.get("killed_processes"), list[_StoredProcess])
+    fields = {**stored, "killed_processes": [(one.pid, one.name) for one in killed]}
+    return msgspec.convert(fields, Report, dec_hook=lambda kind, text: kind(text))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, Unpack, overload
 
 from vacate_stages.messages import OUTPUT_VARIABLE
 
-from ._lifecycle import direct
+from ._core import direct
+from ._core.spec import StageSpec
 from ._options import Options, StageOptions
 from ._report import Result
 
@@ -25,8 +26,7 @@ class Stage(Generic[P, T]):
 
     def __init__(self, function: Callable[P, T], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._options = options
-        self._name = options.name or _name_of(function)
+        self._spec = StageSpec(function, options.name or _name_of(function), options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run the stage, and return its value once its processes are dead and its GPU memory is back."""
@@ -34,11 +34,11 @@ class Stage(Generic[P, T]):
 
     def with_report(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[T]:
         """The same, with the stage's report."""
-        return direct.call(self._name, self._options, self.__wrapped__, args, kwargs)
+        return direct.call(self._spec, args, kwargs).result()
 
     def options(self, **options: Unpack[StageOptions]) -> "Stage[P, T]":
         """A copy of this stage with other options."""
-        return Stage(self.__wrapped__, self._options.changed(options))
+        return Stage(self.__wrapped__, self._spec.options.changed(options))
 
     def bind(self, /, *args: Any, **kwargs: Any) -> "Node[T]":
         """A node for `vacate.run`. Nodes among the arguments, also inside lists, tuples and dicts, become values."""
@@ -46,8 +46,8 @@ class Stage(Generic[P, T]):
             if self._signature:
                 self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"cannot bind stage {self._name!r}: {error}") from None
-        return Node(self, args, kwargs)
+            raise TypeError(f"cannot bind stage {self._spec.name!r}: {error}") from None
+        return Node(BoundCall(self._spec, args, kwargs))
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature | None:
@@ -59,22 +59,28 @@ class Stage(Generic[P, T]):
         """As a method, a stage gets a copy of its instance."""
         if instance is None or not inspect.isfunction(self.__wrapped__):
             return self
-        return Stage(self.__wrapped__.__get__(instance, owner), self._options)
+        return Stage(self.__wrapped__.__get__(instance, owner), self._spec.options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.__wrapped__, self._options)
+        return Stage, (self.__wrapped__, self._spec.options)
 
     def __repr__(self) -> str:
-        return f"<vacate.Stage {self._name!r}>"
+        return f"<vacate.Stage {self._spec.name!r}>"
+
+
+class BoundCall(NamedTuple):
+    spec: StageSpec
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Node(Generic[T]):
     """A stage with its arguments, which it holds by reference. Nothing runs until `vacate.run`."""
 
-    __slots__ = ("_args", "_kwargs", "_stage")
+    __slots__ = ("_call",)
 
-    def __init__(self, stage: Stage[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._stage, self._args, self._kwargs = stage, args, kwargs
+    def __init__(self, call: BoundCall) -> None:
+        self._call = call
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -83,7 +89,16 @@ class Node(Generic[T]):
         )
 
     def __repr__(self) -> str:
-        return f"<vacate.Node {self._stage._name!r}>"
+        return f"<vacate.Node {self._call.spec.name!r}>"
+
+
+def spec_of(stage: Stage[..., Any]) -> StageSpec:
+    """For vacate's own packages, as is `call_of`: an attribute would look public to users."""
+    return stage._spec
+
+
+def call_of(node: Node[Any]) -> BoundCall:
+    return node._call
 
 
 @overload

@@ -1,4 +1,4 @@
-"""Runs one call in a process tree that can be ended for certain. Internal: use ``vacate``.
+"""Runs a stage in a process tree that can be ended for certain. Internal: use ``vacate``.
 
     caller -> template -> supervisor -> worker -> whatever the stage starts
 

@@ -1,11 +1,12 @@
 """Who sends what to whom.
 
     caller -> template      Preload, then one NewSupervisor for each supervisor
-    template -> caller      Loaded, or Spoiled
+    template -> caller      Loaded, or Unforkable
     supervisor -> caller    Ready for each worker that it forks, Ended once that worker's tree is dead
-    caller -> supervisor    Begin, then perhaps Signal or Stop
-    caller -> worker        Job; Leave
-    worker -> caller        Accepted; any number of Log, Progress and Fallback; Leaving
+    caller -> supervisor    Begin, then perhaps Deadline, Signal or Stop
+    caller -> worker        Start; any number of Job; Finish, unless a Job was the last; Leave
+    worker -> caller        Accepted; Done for each Job but the last; Leaving
+                            and at any time Log, Progress, Fallback or Spawning
 
 If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
@@ -33,7 +34,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Spoiled:
+class Unforkable:
     """Importing `module` left the template unsafe to fork."""
 
     module: str | None  # None if it could be any of them
@@ -56,8 +57,12 @@ class Ready:
 class Begin:
     """Comes with the descriptors, such as the lease's, that must stay open while the tree lives."""
 
-    timeout: float | None
     scratch: str | None  # to be removed if the caller dies
+
+
+@dataclass(frozen=True)
+class Deadline:
+    seconds: float | None  # from now, after which the tree is ended; None takes an earlier one back
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,11 @@ class Ended:
 
 
 @dataclass(frozen=True)
-class Job:
+class Start:
     """Comes with standard output, standard error, and one descriptor for each of `descriptors`."""
 
     token: str
     folder: str
-    temporary: bool  # the value will be read at once, so it may point into the caller's open files
     cwd: str | None
     path: list[str]
     argv: list[str]
@@ -107,6 +111,24 @@ class Job:
 @dataclass(frozen=True)
 class Accepted:
     pass
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str  # has the request, and gets the value
+    output_dir: str
+    temporary: bool  # the value will be read at once, so it may point into the caller's open files
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Finish:
+    pass
+
+
+@dataclass(frozen=True)
+class Spawning:
+    """The worker is about to start its first child. It waits until the pipe that comes with this is closed."""
 
 
 @dataclass(frozen=True)
@@ -130,19 +152,29 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["raised", "out_of_memory", "exited", "transport"]
+    kind: Literal["raised", "out_of_memory", "no_room", "exited", "transport"]
     summary: str
     traceback: str = ""
     exception: bytes | None = None
+    may_fit_in_one_piece: bool = False  # its framework ran out of memory with enough free, but scattered
+
+
+@dataclass(frozen=True)
+class Done:
+    """The job's value is complete on disk, unless there is a `failure`."""
+
+    failure: Failure | None
+    at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
 class Leaving:
-    """The call is over: its value is complete on disk, unless there is a `failure`."""
+    """The worker has run its last job and closed its files."""
 
-    failure: Failure | None
+    last_job: Done | None
+    failure: Failure | None  # in closing, which puts every job's output in doubt
     loaded_cuda: bool
-    contexts: tuple[str, ...]  # UUIDs of the devices on which the worker has a context
+    contexts: tuple[str, ...]  # UUIDs, with no prefix, of the devices on which the worker has a context
     libraries: frozenset[str]
     at: float = field(default_factory=time.monotonic)
 

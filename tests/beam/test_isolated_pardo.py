@@ -264,7 +264,7 @@ def test_sdk_processes_queue_for_the_gpu_and_a_scripts_dofn_works(gpu):
     printed = python("""
         import os, apache_beam as beam, simgpu, vacate.beam
         from apache_beam.testing.util import assert_that
-        from vacate._beam_processes import keep_servers_on_loopback
+        from vacate_stages.frameworks.beam import keep_servers_on_loopback
 
         class Heavy(beam.DoFn):
             def setup(self):

@@ -91,8 +91,8 @@ def beam_map(kind):
     import apache_beam as beam
     from apache_beam.testing.util import assert_that, equal_to
 
-    from vacate._beam_processes import keep_servers_on_loopback
     from vacate.beam import IsolatedMap
+    from vacate_stages.frameworks.beam import keep_servers_on_loopback
 
     keep_servers_on_loopback()
     count, began = 1_000_000, time.perf_counter()

@@ -14,9 +14,10 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import Stranger, cli, forever, hold, wait_for
-from vacate_monitors import nvml, processes
+from vacate_monitors import drivers, processes
 from vacate_monitors.verdict import TOLERANCE
-from vacate_stages import cuda, limits
+from vacate_stages.frameworks import cuda
+from vacate_stages.limits.caps import LEAST_ALLOWANCE
 
 pytestmark = pytest.mark.gpu
 
@@ -24,9 +25,9 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def rise(device):
     """The device's use above its level before the test."""
-    if (baseline := nvml.read(device.uuid).used) is None:
+    if (baseline := drivers.system().read(device.uuid).used) is None:
         pytest.skip("this device has no memory total")
-    return lambda: nvml.read(device.uuid).used - baseline
+    return lambda: drivers.system().read(device.uuid).used - baseline
 
 
 def test_doctor_finds_the_machine_sound():
@@ -59,7 +60,7 @@ def test_a_crash_and_a_passed_budget_give_the_memory_back(rise):
 
 def test_a_context_is_above_the_tolerance_and_within_the_allowance(rise):
     context = vacate.stage(simgpu.use_device).with_report().report.gpu_peak_bytes
-    assert 2 * TOLERANCE < context <= limits.CONTEXT_ALLOWANCE
+    assert 2 * TOLERANCE < context <= LEAST_ALLOWANCE
 
 
 def test_the_total_follows_an_allocation_and_a_listed_process_has_its_size(device, rise):
@@ -68,7 +69,7 @@ def test_the_total_follows_an_allocation_and_a_listed_process_has_its_size(devic
         before = rise()
         other("allocate('1GiB')")
         assert abs(rise() - before - GiB) <= 4 * MiB
-        for listed, size in (nvml.read(device.uuid).entries or {}).items():
+        for listed, size in (drivers.system().read(device.uuid).entries or {}).items():
             if size and (owner := processes.owner_of(listed)) and owner.pid == other.pid:
                 assert abs(size - rise()) <= TOLERANCE
     wait_for(lambda: rise() <= TOLERANCE, "the memory to come back")

@@ -8,7 +8,7 @@ import pytest
 
 import vacate
 from simgpu import GiB, MiB
-from vacate_monitors import nvml
+from vacate_monitors import drivers
 from vacate_monitors.verdict import TOLERANCE
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +42,7 @@ def with_tensorflow(count):
 def test_it_grows_stops_at_its_cap_and_leaves_nothing(device, name):
     if not importlib.util.find_spec(name):
         pytest.skip(f"{name} is not installed")
-    ones, baseline = globals()[f"with_{name}"], nvml.read(device.uuid).used
+    ones, baseline = globals()[f"with_{name}"], drivers.system().read(device.uuid).used
 
     small = vacate.stage(ones).with_report(4)
     if small.value is None:
@@ -56,4 +56,4 @@ def test_it_grows_stops_at_its_cap_and_leaves_nothing(device, name):
     with pytest.raises(vacate.MemoryLimitError) as caught:
         fill(16)
     assert caught.value.__cause__, "the watchdog stopped it, and the framework's own cap should have"
-    assert baseline is None or nvml.read(device.uuid).used <= baseline + TOLERANCE
+    assert baseline is None or drivers.system().read(device.uuid).used <= baseline + TOLERANCE

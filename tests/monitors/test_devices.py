@@ -12,7 +12,8 @@ import simgpu
 import vacate
 from simgpu import GiB
 from support import CONTEXT, Gate, hold, in_background, python, wait_for
-from vacate_monitors import nvml, visibility
+from vacate_monitors import drivers
+from vacate_monitors.drivers import visibility
 
 SEEN_BY_CUDA = "import test_devices; print(*test_devices.seen_by_cuda())"
 
@@ -39,7 +40,7 @@ def test_every_spelling_means_what_it_means_to_cuda(machine, order):
     for spelling in spellings:
         env = {**os.environ, **order, "CUDA_VISIBLE_DEVICES": spelling}
         truth = subprocess.check_output([sys.executable, "-c", SEEN_BY_CUDA], env=env, cwd=os.path.dirname(__file__))
-        ours = [device.uuid for device in visibility.visible(nvml.inventory().devices, env)]
+        ours = [device.uuid for device in visibility.visible(drivers.system().inventory().devices, env)]
         assert ours == truth.decode().split(), spelling
 
 
@@ -95,7 +96,7 @@ def test_mig_instances_are_devices_of_their_own(machine, tmp_path):
         gate.open()
     assert {call.result().report.verdict for call in calls} == {"released"}
     assert vacate.stage(hold, gpu_memory="8GiB").with_report("7GiB").report.devices == (large,)
-    board = nvml.inventory().devices[0].parent
+    board = drivers.system().inventory().devices[0].parent
     for spelling, meant in {large: large, f"MIG-{board}/2/0": large, "0": small, board: small}.items():
         assert vacate.stage(hold, env={"CUDA_VISIBLE_DEVICES": spelling}).with_report("1GiB").report.devices == (meant,)
     rig.set(leak_bytes="all")

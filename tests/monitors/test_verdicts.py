@@ -10,7 +10,8 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import CONTEXT, Gate, hold, in_background, published, wait_for
-from vacate_monitors import nvml
+from vacate_monitors import drivers
+from vacate_monitors.drivers import nvml
 
 patient = vacate.stage(hold)
 impatient = vacate.stage(hold, release_timeout=0.3)
@@ -299,7 +300,7 @@ def test_a_driver_that_hangs_at_start_is_refused(gpu, monkeypatch):
     with pytest.raises(vacate.DeviceError, match="did not answer"):
         patient("1GiB")
     gpu.clear()
-    wait_for(lambda: nvml._state.initialised)
+    wait_for(lambda: drivers.system()._inits)
 
 
 def test_a_leak_on_one_of_two_devices_is_found(machine):

@@ -15,8 +15,8 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import Gate, alive, hold, in_background, published, stored_bytes, wait_for
-from vacate._pipeline.graph import Graph
-from vacate._pipeline.keys import Keys
+from vacate._graph.graph import Graph
+from vacate._graph.keys import Keys
 
 add = vacate.stage(lambda *numbers: sum(numbers), name="add")
 

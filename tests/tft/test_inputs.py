@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import vacate
-from vacate.tft import _stage
+from vacate.tft import _request
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
 
@@ -29,7 +29,7 @@ def read(inputs, spec=lambda tf: None, columns=None, separator=None):
 
     from vacate.tft import _job, _steps
 
-    job = _job._Job(_stage._checked(print, inputs, spec(tf), columns, separator, None, 1, ()), vacate.output_dir())
+    job = _job._Job(_request.checked(print, inputs, spec(tf), columns, separator, None, 1, ()), vacate.output_dir())
     job._read()
     found = {column.name: [] for column in job._columns.columns}
     reader = _steps.ReadChunk(job._columns.columns, 1000, "/dev/null")

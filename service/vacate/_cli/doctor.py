@@ -3,17 +3,19 @@
 import os
 import warnings
 
-from vacate_monitors import nvml, visibility
-from vacate_monitors.readings import Device
+from vacate_monitors import drivers
+from vacate_monitors.drivers import visibility
+from vacate_monitors.drivers.readings import Device
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Verdict
+from vacate_stages.probe import PROBE_BYTES, Probe, take_memory
 
+from .._display.text import plain
 from .._errors import VacateError
-from .._leases import records
+from .._leases import runtime
+from .._leases.table import Table
 from .._node import status as node
 from .._stage import stage
-from .._text import plain
-from .._trial import TRIAL_BYTES, Trial, take_memory
 from . import status, terminal
 
 _TRIAL_SECONDS = 20
@@ -23,7 +25,8 @@ def command() -> None:
     """Say what this machine's driver can prove. With a GPU, take and release some of its memory."""
     warnings.simplefilter("ignore")
     healthy = _check_machine()
-    inventory = nvml.inventory()
+    driver = drivers.system()
+    inventory = driver.inventory()
     if inventory.problem:
         _line(f"A GPU seems to be present, but it cannot be read: {inventory.problem}.")
         _line("Nothing can be proved, so stages refuse to start, unless they have gpus=0 or on_unreleased='warn'.")
@@ -31,7 +34,7 @@ def command() -> None:
     if not inventory.devices:
         _line(f"No GPU: {inventory.absence}. Stages run on the CPU with the verdict no_gpu; no GPU memory is checked.")
     else:
-        _line(f"Driver: {nvml.driver_version() or 'unknown'}")
+        _line(f"Driver: {driver.version() or 'unknown'}")
     visible = visibility.visible(inventory.devices, os.environ)
     for device in inventory.devices:
         size = format_size(device.capacity) + " usable" if device.capacity else "no memory total"
@@ -42,7 +45,7 @@ def command() -> None:
             _line(f"  Cannot be used: {device.problem}.")
             healthy = False
         else:
-            healthy &= _check_device(device)
+            healthy &= _check_device(driver, device)
     raise SystemExit(0 if healthy else terminal.FAILED)
 
 
@@ -52,34 +55,35 @@ def _line(text: str) -> None:
 
 def _check_machine() -> bool:
     try:
-        records.Table().snapshot()
+        Table().snapshot()
         stage(os.getpid, gpus=0, timeout=_TRIAL_SECONDS)()
     except VacateError as error:
         _line(f"Stages cannot run: {error}")
         return False
-    _line(f"Workers start and are torn down. Leases are kept in {records.runtime_folder()}.")
+    _line(f"Workers start and are torn down. Leases are kept in {runtime.folder()}.")
     return True
 
 
-def _check_device(device: Device) -> bool:
-    for text in status.lines_on_others(node.describe_device(node.look_at(device), records.observe())):
+def _check_device(driver: drivers.Driver, device: Device) -> bool:
+    leases = Table().observe()
+    for text in status.lines_on_others(node.describe_device(node.look_at(driver, device), leases)):
         _line(text)
     if device.exclusive:
         _line("  Its compute mode allows one process at a time: stages cannot share it, nor use it from two processes.")
-    if busy := [lease for lease in records.observe() if device.uuid in lease.devices and lease.alive]:
+    if busy := [lease for lease in leases if device.memory_id in lease.devices and lease.alive]:
         _line(f"  Not tried, since it is in use by {busy[0].describe()}. Run this again when that is over.")
         return True
     trial = stage(
         take_memory, name="doctor", timeout=_TRIAL_SECONDS, release_timeout=_TRIAL_SECONDS, on_unreleased="warn"
     )
     try:
-        result = trial.options(env={"CUDA_VISIBLE_DEVICES": device.uuid}).with_report(device.uuid)
+        result = trial.options(env={"CUDA_VISIBLE_DEVICES": device.uuid}).with_report(device.memory_id)
     except (VacateError, OSError, RuntimeError) as error:
-        _line(f"  A trial could not take {format_size(TRIAL_BYTES)}: {error}")
+        _line(f"  A trial could not take {format_size(PROBE_BYTES)}: {error}")
         return False
     report = result.report
     peak = format_size(report.gpu_peak_bytes)
-    took = f"  A trial took {format_size(TRIAL_BYTES)}; with its context, the peak was {peak}."
+    took = f"  A trial took {format_size(PROBE_BYTES)}; with its context, the peak was {peak}."
     if report.verdict is Verdict.RELEASED:
         _line(f"{took} It was released {(report.seconds.release or 0) * 1000:.0f} ms after the process died.")
     else:
@@ -87,21 +91,21 @@ def _check_device(device: Device) -> bool:
     _line(f"  Evidence: {report.evidence}")
     for text in _abilities(result.value):
         _line(f"  {text}")
-    return report.verdict is Verdict.RELEASED and (result.value.rise is None or result.value.rise >= TRIAL_BYTES)
+    return report.verdict is Verdict.RELEASED and (result.value.rise is None or result.value.rise >= PROBE_BYTES)
 
 
-def _abilities(trial: Trial) -> list[str]:
-    if trial.rise is None:
+def _abilities(probe: Probe) -> list[str]:
+    if probe.rise is None:
         total = "Cannot see the device's total, as on unified memory: a lag that is not listed is invisible."
-    elif trial.rise < TRIAL_BYTES:
+    elif probe.rise < PROBE_BYTES:
         total = "The device's total did not rise by what was taken, so it proves nothing (or a neighbour freed memory)."
     else:
         total = "Can prove that the device's total returns to its baseline."
-    if trial.size:
+    if probe.size:
         return [total, "Can tell a stage's memory from a neighbour's, so peaks and budgets are exact."]
-    if trial.listed:
+    if probe.listed:
         why = "the driver lists processes without their sizes, as in WSL"
-    elif trial.others_listed:
+    elif probe.others_listed:
         why = "the driver lists PIDs from another namespace, as in a container without the host's PID namespace"
     else:
         why = "the process list is empty or refused, as in many containers"
@@ -109,5 +113,5 @@ def _abilities(trial: Trial) -> list[str]:
     return [
         total,
         f"Cannot tell a stage's memory from a neighbour's: {why}.",
-        *([] if trial.rise is None else [effect]),
+        *([] if probe.rise is None else [effect]),
     ]

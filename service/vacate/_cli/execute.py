@@ -13,12 +13,14 @@ from typing import Annotated, Any
 
 import typer
 
-from vacate_stages import command as program
-from vacate_stages.execution import Execution
+from vacate_stages.process import command as program
+from vacate_stages.process.tree import ProcessTree
 
-from .._errors import MemoryNotReleasedError, StageCrashedError, StageTimeoutError, VacateError
-from .._lifecycle import direct
+from .._core import direct
+from .._core.spec import Caller, StageSpec
+from .._errors import StageCrashedError, StageTimeoutError, VacateError
 from .._options import Options
+from .._report import Status
 from . import terminal
 from .terminal import say, stop
 
@@ -37,6 +39,7 @@ def command(
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Refuse to run on the CPU.")] = False,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An extra variable; repeatable.")] = None,
     name: Annotated[str | None, typer.Option(help="Its name in messages.")] = None,
+    gpu_ids: Annotated[str, typer.Option(metavar="uuid|index", help="How CUDA_VISIBLE_DEVICES names GPUs.")] = "uuid",
 ) -> None:
     """Run COMMAND, end whatever it leaves behind, and exit once its GPU memory is verified free."""
     if any("=" not in entry for entry in env or ()):
@@ -52,6 +55,7 @@ def command(
         "require_gpu": require_gpu,
         "env": dict(entry.split("=", 1) for entry in env or ()),
         "name": name,
+        "gpu_ids": gpu_ids,
         "preload": [],
     }
     try:
@@ -69,26 +73,24 @@ def _run(argv: list[str], options: Options) -> int:
     group = os.getpgrp() if _has_terminal() else None
     signals = _Signals(shares_group=group is not None)
     warnings.showwarning = lambda message, *_, **__: say(str(message))
+    name = options.name or os.path.basename(argv[0])
+    spec = StageSpec(program.run, name, options, tuple(descriptors), uses_terminal=group is not None)
+    caller = Caller(on_start=signals.forward_to)
     try:
-        result = direct.call(
-            options.name or os.path.basename(argv[0]),
-            options,
-            program.run,
-            (argv, group, signals.ignored),
-            {},
-            descriptors=descriptors,
-            detached=group is None,
-            on_start=signals.forward_to,
-            keep_withheld=False,
-        )
-    except MemoryNotReleasedError as error:
-        stop(str(error).partition("\n")[0], terminal.WITHHELD)
+        finished = direct.call(spec, (argv, group, signals.ignored), {}, direct.Returning(), caller)
     except VacateError as error:
-        if notes := getattr(error, "__notes__", ()):
-            stop(" ".join([str(error), *notes]), terminal.WITHHELD)
-        if isinstance(error, StageCrashedError) and error._signal:
+        stop(str(error), terminal.FAILED)
+    outcome = finished.outcome
+    if outcome.unreleased and outcome.error:
+        outcome.warn()
+        failure = f"{outcome.error} " if outcome.report.status is Status.FAILED else ""
+        stop(failure + outcome.unreleased, terminal.WITHHELD)
+    try:
+        result = finished.result()
+    except VacateError as error:
+        if isinstance(error, StageCrashedError) and error.signal:
             say(f"vacate: {error}")
-            return -error._signal
+            return -error.signal
         stop(str(error), TIMED_OUT if isinstance(error, StageTimeoutError) else terminal.FAILED)
     if strays := result.report.killed_processes:
         say(f"vacate: ended what the command left running: {', '.join(f'{one.name} ({one.pid})' for one in strays)}")
@@ -131,22 +133,22 @@ class _Signals:
         self.ignored = [number for number in program.FORWARDED if signal.getsignal(number) is signal.SIG_IGN]
         self._numbers = set(program.FORWARDED) - set(self.ignored)
         self._shares_group = shares_group
-        self._running: Callable[[], Execution | None] = lambda: None
+        self._running: Callable[[], ProcessTree | None] = lambda: None
         for number in self._numbers:
             signal.signal(number, self._stop)
         signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def forward_to(self, execution: Execution) -> None:
-        self._running = lambda: None if execution.ended or execution.leaving else execution
+    def forward_to(self, tree: ProcessTree) -> None:
+        self._running = lambda: None if tree.ended or tree.leaving else tree
 
     def _listen(self) -> None:
         while True:
             received = signal.sigwaitinfo(self._numbers)
-            if (execution := self._running()) is None:
+            if (tree := self._running()) is None:
                 _thread.interrupt_main(signal.Signals(received.si_signo))
             elif received.si_pid or not self._shares_group:  # the terminal's own reach the command directly
-                execution.signal(received.si_signo)
+                tree.signal(received.si_signo)
 
     def _stop(self, number: int, _: Any) -> None:
         raise SystemExit(128 + number)

@@ -7,10 +7,10 @@ import typer
 
 from vacate_monitors.units import format_size
 
+from .._display.text import plain
 from .._errors import WorkspaceError
-from .._pipeline import garbage
-from .._pipeline.workspace import Workspace
-from .._text import plain
+from .._store import garbage
+from .._store.workspace import Workspace
 from .terminal import stop
 
 

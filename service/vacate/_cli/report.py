@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from .._display.text import plain
 from .._errors import WorkspaceError
-from .._pipeline import journal
-from .._pipeline.workspace import Workspace
-from .._text import plain
+from .._store import journal
+from .._store.workspace import Workspace
 from .terminal import stop
 
 

@@ -18,13 +18,13 @@ import typer
 from vacate_monitors.verdict import Verdict
 from vacate_stages.transport.failures import WorkerTraceback
 
+from .._display.text import plain
 from .._errors import VacateError, WorkspaceError
 from .._events import Event, EventKind
-from .._pipeline import coordinator
-from .._pipeline.graph import Graph
+from .._graph import coordinator
+from .._graph.graph import Graph
 from .._report import FORMAT, SUMMARY_HEADINGS, Report, summary_of
 from .._stage import Node, Stage
-from .._text import plain
 from . import terminal
 from .terminal import say, stop
 

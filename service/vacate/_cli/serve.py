@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-from .._leases import records
+from vacate_monitors import drivers
+
+from .._leases import runtime
 from .terminal import say, stop
 
 
@@ -20,10 +22,10 @@ def command(
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as a container's first process, it has no default
     try:
-        server = Server(host, port)
+        server = Server(host, port, drivers.system())
     except (OSError, UnicodeError) as error:
         stop(f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port.")
     with server, contextlib.suppress(KeyboardInterrupt):
         address = f"[{host}]" if ":" in host else host
-        say(f"vacate: serving {records.runtime_folder()} at http://{address}:{server.server_address[1]}")
+        say(f"vacate: serving {runtime.folder()} at http://{address}:{server.server_address[1]}")
         server.serve_forever()

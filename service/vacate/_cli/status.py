@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from vacate_monitors import drivers
 from vacate_monitors.units import format_seconds, format_size
 from vacate_monitors.verdict import TOLERANCE
 
+from .._display.text import plain
 from .._node import status as node
-from .._text import plain
 from . import terminal
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -26,7 +27,7 @@ def command(
     """Show each GPU's memory, its leases and other users, and the queue."""
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            status = node.describe(node.look())
+            status = node.describe(node.look(drivers.system()))
             if as_json:
                 print(json.dumps(status), flush=True)
             else:

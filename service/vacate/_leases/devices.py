@@ -1,10 +1,10 @@
 """Find the devices that a stage may use, or the reason why it has none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from vacate_monitors import nvml, visibility
-from vacate_monitors.readings import Device
+from vacate_monitors.drivers import Driver, visibility
+from vacate_monitors.drivers.readings import Device
 
 from .._errors import DeviceError
 from .._options import Options
@@ -17,18 +17,27 @@ class Choice:
     problem: str | None = None  # there is a GPU, and it cannot be watched
 
 
-def choose(who: str, options: Options, env: Mapping[str, str], *, ordered: bool = False) -> Choice:
-    choice = _choose(options, env, ordered)
+def choose(driver: Driver, who: str, options: Options, env: Mapping[str, str], *, ordered: bool = False) -> Choice:
+    choice = _choose(driver, options, env, ordered)
     if choice.absence and options.require_gpu:
         raise DeviceError(f"{who} requires a GPU, but {choice.absence}. Drop require_gpu to run on the CPU.")
     if choice.problem and options.on_unreleased == "raise":
         raise unreadable(who, choice.problem)
-    if 0 < len(choice.devices) < options.gpus:
+    if 0 < (count := len({device.memory_id for device in choice.devices})) < options.gpus:
         raise DeviceError(
-            f"{who} asks for {options.gpus} GPUs, and this process can use {len(choice.devices)}. "
+            f"{who} asks for {options.gpus} GPUs, and this process can use {count}. "
             "Lower gpus, or check CUDA_VISIBLE_DEVICES."
         )
+    if options.gpu_ids == "index" and any(device.parent for device in choice.devices):
+        raise DeviceError(f"{who} has gpu_ids='index', but CUDA has no index for a MIG instance. Drop gpu_ids.")
     return choice
+
+
+def names(driver: Driver, devices: Sequence[Device], options: Options, env: Mapping[str, str]) -> list[str]:
+    """The devices' entries in a stage's CUDA_VISIBLE_DEVICES."""
+    if options.gpu_ids == "uuid":
+        return [device.uuid for device in devices]
+    return [str(visibility.index_of(device, driver.inventory().devices, env)) for device in devices]
 
 
 def unreadable(who: str, problem: str) -> DeviceError:
@@ -38,12 +47,12 @@ def unreadable(who: str, problem: str) -> DeviceError:
     )
 
 
-def _choose(options: Options, env: Mapping[str, str], ordered: bool) -> Choice:
+def _choose(driver: Driver, options: Options, env: Mapping[str, str], ordered: bool) -> Choice:
     if not options.gpus:
         return Choice(absence="the stage has gpus=0")
     if visibility.hides_everything(env):
         return Choice(absence="CUDA_VISIBLE_DEVICES hides every GPU")
-    inventory = nvml.inventory()
+    inventory = driver.inventory()
     if not inventory.devices:
         return Choice(problem=inventory.problem, absence=inventory.absence or None)
     visible = visibility.visible(inventory.devices, env, ordered=ordered)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from vacate_monitors.attribution import total
-from vacate_monitors.readings import Reading
+from vacate_monitors.drivers.readings import Reading
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import TOLERANCE
 
@@ -20,7 +20,7 @@ _SUSPENDED_AFTER = 10.0  # seconds of silence from a waiter, as after Ctrl-Z
 class Candidate(NamedTuple):
     label: str
     capacity: int
-    one_context: bool  # the device's compute mode is exclusive
+    one_context: bool  # only one CUDA process at a time can use it
     reading: Reading
 
 
@@ -30,6 +30,7 @@ class Decision:
     reason: str = ""
     devices: tuple[str, ...] = ()
     room: int = 0
+    out_of_reach: tuple[str, ...] = ()  # devices that the end of other leases would not give it
 
 
 class Family:
@@ -55,9 +56,12 @@ class Family:
     def with_descendants(self, record: Record) -> list[Record]:
         return [record, *(one for one in self.by_id.values() if record in self.ancestors(one))]
 
-    def unrelated(self, record: Record) -> list[Record]:
-        kin = {one.id for one in (*self.ancestors(record), *self.with_descendants(record))}
-        return [one for one in self.by_id.values() if one.id not in kin]
+    def unrelated(self, own: str | None, parent: str | None) -> list[Record]:
+        """All but the lease `own` with those inside it, and the lease `parent` with those around it."""
+        kin = self.with_descendants(self.by_id[own]) if own in self.by_id else []
+        if parent in self.by_id and self.by_id[parent].alive:
+            kin += [self.by_id[parent], *self.ancestors(self.by_id[parent])]
+        return [one for one in self.by_id.values() if one not in kin]
 
 
 def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candidate]) -> Decision:
@@ -69,7 +73,9 @@ def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candi
     worst = each[best[-1]]
     if worst.answer == "now":
         return Decision("now", devices=tuple(uuid for uuid in me.wanted if uuid in best), room=worst.room)
-    return Decision(worst.answer, "; ".join(dict.fromkeys(one.reason for one in each.values() if one.reason)))
+    reasons = "; ".join(dict.fromkeys(one.reason for one in each.values() if one.reason))
+    out_of_reach = tuple(uuid for uuid, one in each.items() if one.answer in ("after_strangers", "never"))
+    return Decision(worst.answer, reasons, out_of_reach=out_of_reach)
 
 
 def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Decision:
@@ -85,7 +91,7 @@ def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Dec
         whole = f"{parent.describe()} has a budget of" if parent and parents_budget else f"{label} has"
         held = f", of which the calling process itself holds {format_size(own)}" if own else ""
         return Decision("never", f"{whole} {format_size(most + own)}{held}")
-    if device.one_context and me.pid in entries and not me.reservation:
+    if device.one_context and me.pid in device.reading.compute and not me.reservation:
         return Decision("never", f"{label} allows one process at a time, and the calling process itself is on it")
     if device.reading.error:
         return Decision("after_strangers", f"{label} cannot be read: {device.reading.error}")
@@ -94,11 +100,11 @@ def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Dec
     used = total(entries) if device.reading.used is None else device.reading.used
     strangers = max(0, used - sum(uses) - ((entries.get(me.pid) or 0) if me.reservation else 0))
     room = (
-        most if parents_budget else device.capacity - (strangers if strangers > TOLERANCE and me.minds_strangers else 0)
+        most if parents_budget else device.capacity - (strangers if strangers > TOLERANCE and me.needs_free_room else 0)
     )
     if budget and budget > room:
         return Decision("after_strangers", f"{label} has {format_size(strangers)} in use outside vacate's leases")
-    if device.one_context and not holders and (others := sorted(entries.keys() - {me.pid})):
+    if device.one_context and not holders and (others := sorted(device.reading.compute - {me.pid})):
         return Decision("after_strangers", f"{label} allows one process at a time, and process {others[0]} is on it")
 
     budgets = [holder.wanted[uuid] for holder in holders]
@@ -107,10 +113,16 @@ def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Dec
     if holders and (unverified or budget is None or None in budgets or device.one_context or budget > room):
         return Decision("after_leases", f"{label} is taken by {', '.join(holder.describe() for holder in holders)}")
     for peer in peers:
-        in_line = peer.state == "waiting" and not peer.yields and peer.silent_for < _SUSPENDED_AFTER
-        if in_line and peer.ticket < me.ticket and uuid in peer.wanted:
+        if peer.ticket < me.ticket and _waits_for(peer, uuid, device):
             return Decision("after_leases", f"{peer.describe()} is ahead in the queue")
     return Decision("now", room=room)
+
+
+def _waits_for(peer: Record, uuid: str, device: Candidate) -> bool:
+    in_line = peer.state == "waiting" and not peer.yields and peer.silent_for < _SUSPENDED_AFTER
+    # The first release's requests do not say which devices are too small for them.
+    fits = uuid in peer.wanted and uuid not in peer.yields_on and (peer.wanted[uuid] or 0) <= device.capacity
+    return in_line and fits
 
 
 def _uses(holders: Sequence[Record], family: Family, uuid: str, reading: Reading) -> list[int]:

@@ -2,15 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from .._display.text import plain
 from .._leases import history
-from .._text import plain
 
 _MOST_STAGE_LABELS = 20  # for each device
 _STATES = ("running", "verifying", "reserved", "abandoned")
@@ -27,16 +26,17 @@ _HISTOGRAMS = {
 }
 
 
-def render(status: dict[str, Any]) -> bytes:
-    class Now(Collector):
-        def collect(self) -> Iterator[Metric]:
-            yield GaugeMetricFamily("vacate_healthy", "Whether NVML and the leases can be read.", not status["problem"])
-            yield from _devices(status["gpus"])
-            if status["queue"] is not None:
-                yield from _leases(status["gpus"], [request["seconds"] for request in status["queue"]])
-            yield from _ended(status["recent"])
+class StatusCollector(Collector):
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self._status = status
 
-    return generate_latest(Now())
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        yield GaugeMetricFamily("vacate_healthy", "Whether NVML and the leases can be read.", not status["problem"])
+        yield from _devices(status["gpus"])
+        if status["queue"] is not None:
+            yield from _leases(status["gpus"], [request["seconds"] for request in status["queue"]])
+        yield from _ended(status["recent"])
 
 
 def _label(stage: str) -> str:
@@ -73,14 +73,12 @@ def _ended(recent: list[dict[str, Any]]) -> Iterator[Metric]:
     if (totals := history.read()) is None:
         return
     stages = CounterMetricFamily("vacate_stages", "Stages that have ended.", labels=["verdict"])
-    for verdict, count in totals["verdicts"].items():
+    for verdict, count in totals.verdicts.items():
         stages.add_metric([verdict], count)
     yield stages
     for name, text in _HISTOGRAMS.items():
-        buckets = zip(
-            [*map(str, history.BOUNDS[name]), "+Inf"], itertools.accumulate(totals["counts"][name]), strict=True
-        )
-        yield HistogramMetricFamily(f"vacate_stage_{name}", text, list(buckets), totals["sums"][name])
+        buckets = zip([*map(str, history.BOUNDS[name]), "+Inf"], itertools.accumulate(totals.counts[name]), strict=True)
+        yield HistogramMetricFamily(f"vacate_stage_{name}", text, list(buckets), totals.sums[name])
     last = GaugeMetricFamily("vacate_recent_gpu_peak_bytes", "Peaks of the latest stages.", labels=["stage"])
     for stage, peak in {_label(one["stage"]): one["gpu_peak_bytes"] for one in recent}.items():
         if peak is not None:

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vacate_monitors import nvml, processes
+from vacate_monitors import processes
 from vacate_monitors.attribution import total
-from vacate_monitors.readings import Device, Inventory, Reading
+from vacate_monitors.drivers import Driver
+from vacate_monitors.drivers.readings import Device, Inventory, Reading
 from vacate_monitors.verdict import TOLERANCE, Verdict
 
-from .._leases import history, records
+from .._leases import history
 from .._leases.records import Record
+from .._leases.table import Table, UnknownError
 
 FORMAT = 1
 _SECONDS_BETWEEN_SCANS = 10  # for the holders of device files, which means reading every process's mappings
@@ -43,13 +45,13 @@ class Look:
         return self.inventory.problem or next(failed, None)
 
 
-def look() -> Look:
-    inventory = nvml.inventory()
-    return Look(inventory, [look_at(device) for device in inventory.devices])
+def look(driver: Driver) -> Look:
+    inventory = driver.inventory()
+    return Look(inventory, [look_at(driver, device) for device in inventory.devices])
 
 
-def look_at(device: Device) -> DeviceLook:
-    reading = Reading(error=device.problem) if device.problem else nvml.read(device.uuid)
+def look_at(driver: Driver, device: Device) -> DeviceLook:
+    reading = Reading(error=device.problem) if device.problem else driver.read(device.memory_id)
     unlisted = (reading.used or 0) - total(reading.entries or {})
     holders = _holders(unlisted, int(time.time() // _SECONDS_BETWEEN_SCANS)) if unlisted > TOLERANCE else ()
     return DeviceLook(device, reading, holders)
@@ -64,14 +66,11 @@ def describe(seen: Look) -> dict[str, Any]:
     """docs/formats.md describes the result. A figure that is unknown is None."""
     problem, now, known = seen.problem, time.time(), True
     try:
-        leases = sorted(records.observe(), key=lambda record: record.ticket)
-    except OSError as error:
+        leases = sorted(Table().observe(), key=lambda record: record.ticket)
+    except (OSError, UnknownError) as error:
         leases, known, problem = [], False, problem or f"the runtime folder cannot be read: {error}"
     totals = history.read()
-    recent = [
-        {"stage": stage, "verdict": verdict, "ended": ended, "gpu_peak_bytes": peak, "devices": devices}
-        for stage, verdict, ended, peak, devices in (totals["recent"] if totals else ())
-    ]
+    recent = [one._asdict() for one in totals.recent] if totals else []
     status: dict[str, Any] = {
         "format": FORMAT,
         "time": now,
@@ -83,7 +82,7 @@ def describe(seen: Look) -> dict[str, Any]:
             for lease in leases
             if lease.state == "waiting" and lease.alive
         ],
-        "verdicts": totals and totals["verdicts"],
+        "verdicts": totals and totals.verdicts,
         "recent": recent,
     }
     return status if known else status | {"queue": None, "gpus": [gpu | {"leases": None} for gpu in status["gpus"]]}
@@ -92,7 +91,7 @@ def describe(seen: Look) -> dict[str, Any]:
 def describe_device(
     seen: DeviceLook, leases: Sequence[Record], recent: Sequence[dict[str, Any]] = ()
 ) -> dict[str, Any]:
-    uuid, reading = seen.device.uuid, seen.reading
+    uuid, reading = seen.device.memory_id, seen.reading
     entries, here = reading.entries or {}, [lease for lease in leases if uuid in lease.devices]
     leased = {listed for lease in here for listed in lease.listed.get(uuid, ())}
     others = {listed: size for listed, size in entries.items() if listed not in leased}
@@ -103,7 +102,7 @@ def describe_device(
     suspected = (unowned or 0) > TOLERANCE
     withheld = [one["stage"] for one in recent if uuid in one["devices"] and one["verdict"] != Verdict.RELEASED]
     return {
-        "uuid": uuid,
+        "uuid": seen.device.uuid,
         "label": seen.device.label,
         "name": seen.device.name,
         "problem": reading.error,

@@ -7,7 +7,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from .._pipeline.journal import Entry
+from .._store.journal import Entry
 from . import drawing
 from .drawing import AMBER, BLUE, GREEN, GREY, MANY, RED
 

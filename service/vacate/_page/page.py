@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 
 from vacate_monitors.units import MiB, format_size
-from vacate_stages.limits import CONTEXT_ALLOWANCE
+from vacate_stages.limits.caps import LEAST_ALLOWANCE
 
-from .._pipeline.journal import Entry
+from .._display.text import escaped, html_table
 from .._report import SUMMARY_HEADINGS, Status, summary_of
-from .._text import escaped, html_table
+from .._store.journal import Entry
 from . import graph, timeline
 
 _HEADROOM = 1.1
@@ -88,5 +88,5 @@ def _suggestion(entry: Entry) -> str:
         return "none: gpus=0"
     gpus = list(entry.timeline["gpus"].values()) if entry.timeline else []
     capacities, contexts = (gpu["capacity"] for gpu in gpus), max((gpu["processes"] or 1 for gpu in gpus), default=1)
-    size = math.ceil((peak * _HEADROOM + contexts * CONTEXT_ALLOWANCE) / _STEP) * _STEP
+    size = math.ceil((peak * _HEADROOM + contexts * LEAST_ALLOWANCE) / _STEP) * _STEP
     return "100%" if size > min(filter(None, capacities), default=size) else format_size(size)

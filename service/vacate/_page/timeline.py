@@ -16,8 +16,8 @@ from matplotlib.patches import Patch
 from vacate_monitors.series import Point, thin
 from vacate_monitors.units import GiB
 
-from .._pipeline.journal import Entry
 from .._report import Status
+from .._store.journal import Entry
 from . import drawing
 from .drawing import AMBER, BLUE, GREEN, GREY, MANY, RED
 

@@ -16,7 +16,8 @@ from apache_beam.options.value_provider import RuntimeValueProvider
 
 from vacate_stages.transport import pickling
 
-from .._lifecycle import direct
+from .._core import direct
+from .._core.spec import StageSpec
 from .._options import Options
 from .._report import Report
 from . import _chunks, _worker
@@ -52,9 +53,8 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
                 return
             files = self._inputs.fileno(), self._outputs.fileno()
             arguments = self._step, self._sides, RuntimeValueProvider.runtime_options, *files
-            result = direct.call(
-                self._name, self._options, _worker.run_bundle, arguments, {}, descriptors=files, keep_withheld=False
-            )
+            spec = StageSpec(_worker.run_bundle, self._name, self._options, descriptors=files)
+            result = direct.call(spec, arguments, {}, direct.Returning()).result()
             self._sides = {}
             _measure(result.report)
             for record in _chunks.records_in(self._outputs):

@@ -15,7 +15,7 @@ from apache_beam.runners.worker import statesampler
 from apache_beam.utils.counters import CounterFactory
 from apache_beam.utils.windowed_value import WindowedBatch, WindowedValue
 
-from vacate_stages import worker
+from vacate_stages.process import worker
 from vacate_stages.transport import pickling
 
 from . import _chunks
@@ -43,8 +43,7 @@ class Step:
 
 def run_bundle(step: Step, sides: Sides, runtime_options: Any, inputs_fd: int, outputs_fd: int) -> None:
     """Writes pickles to the outputs: a windowed chunk of elements, or a list of metric updates."""
-    assert worker.current
-    passed = worker.current.descriptors
+    passed = worker.passed_descriptors()
     if runtime_options is not None:
         RuntimeValueProvider.set_runtime_options(runtime_options)
     with open(passed[inputs_fd], "rb") as inputs, open(passed[outputs_fd], "wb") as outputs:

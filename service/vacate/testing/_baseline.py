@@ -8,14 +8,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 
-from .._files import write_json
+from .._store.files import Versioned, write_json
 
 FORMAT = 1
 
 Peaks = dict[str, int | None]  # "gpu_peak_mib" and "host_peak_mib"
 Machines = dict[str, dict[str, Peaks]]
+
+
+class _Stored(msgspec.Struct):
+    format: int
+    machines: Machines
 
 
 def path_of(config: pytest.Config) -> Path:
@@ -29,20 +35,15 @@ def read(path: Path) -> Machines:
 @functools.lru_cache(maxsize=1)
 def _read(path: Path, _changed: int) -> Machines:
     try:
-        stored = json.loads(path.read_bytes())
-        version = stored["format"]
-        if version == FORMAT:
-            machines: Machines = stored["machines"]
-            for peaks in (peaks for tests in machines.values() for peaks in tests.values()):
-                if not all(figure is None or type(figure) is int for figure in peaks.values()):
-                    raise TypeError(f"{peaks} should hold whole numbers of MiB")
-            return machines
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        content = json.loads(path.read_bytes())
+        if (stored := msgspec.convert(content, Versioned)).format == FORMAT:
+            return msgspec.convert(content, _Stored).machines
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise ValueError(
-            f"{path} is not a sound baseline ({type(error).__name__}: {error}). Restore it from version control, "
+            f"{path} is not a sound baseline ({error}). Restore it from version control, "
             "or delete it and run with --vacate-update-baseline"
         ) from None
-    raise ValueError(f"{path} has format {version!r}, and this vacate reads format {FORMAT}. Upgrade vacate")
+    raise ValueError(f"{path} has format {stored.format!r}, and this vacate reads format {FORMAT}. Upgrade vacate")
 
 
 def update(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -55,6 +56,6 @@ def update(path: Path, rows: Iterable[dict[str, Any]]) -> None:
         machines = read(path)
         for row in rows:
             machines.setdefault(row["machine"], {})[row["test"]] = row["peaks"]
-        write_json(path, {"format": FORMAT, "machines": machines}, readable=True)
+        write_json(path, _Stored(FORMAT, machines), readable=True)
     finally:
         os.close(folder)

@@ -8,22 +8,22 @@ from typing import Any
 import psutil
 import pytest
 
-from vacate_monitors import nvml
-from vacate_monitors.readings import Device
+from vacate_monitors.drivers.readings import Device
 from vacate_monitors.units import MiB, format_size
 from vacate_monitors.verdict import TOLERANCE, Verdict
 
 from .. import _api as _api  # for the public names in tracebacks
+from .._core import lifecycle, reservation
+from .._core.spec import Caller
 from .._errors import MemoryLimitError, MemoryNotReleasedError
-from .._leases import devices, reservation
-from .._leases.lease import Lease, capacity
-from .._lifecycle import lifecycle
+from .._leases import devices
+from .._leases.lease import capacity
 from .._options import Options, Size
 from .._report import Report
 from . import _baseline, _meters
 from ._settings import settings_of
 
-_TRIAL_ROOM = 2048 * MiB
+_PROBE_ROOM = 2048 * MiB
 
 
 def highest(figures: Iterable[int | None]) -> int | None:
@@ -49,7 +49,8 @@ class Case:
         self._stages: list[Report] = []
         self._problems: list[str] = []
         self._notes: list[str] = []
-        self._choice = devices.choose("the test", Options(on_unreleased="warn"), os.environ)
+        self._caller = Caller()
+        self._choice = devices.choose(self._caller.driver, "the test", Options(on_unreleased="warn"), os.environ)
         limit = self.settings.gpu_limit
         self.gpu_limit = min((limit.of(capacity(one)) for one in self._choice.devices), default=None) if limit else None
 
@@ -61,15 +62,12 @@ class Case:
         if watched:
             _meters.settle()
         with self._queued(watched):
-            gpus = [_meters.GpuMeter(device) for device in watched]
-            lifecycle.observers.append(self._stages.append)
+            gpus = [_meters.GpuMeter(self._caller.driver, device) for device in watched]
             try:
-                with _meters.measuring(gpus) as host:
+                with lifecycle.observing(self._stages.append), _meters.measuring(gpus) as host:
                     yield
             except BaseException as error:
                 failure = error
-            finally:
-                lifecycle.observers.remove(self._stages.append)
             self._judge(gpus, host.peak, failure)
         if self._problems and (failure is None or isinstance(failure, MemoryLimitError | MemoryNotReleasedError)):
             raise pytest.fail.Exception("\n".join(self._problems), pytrace=False) from None
@@ -80,22 +78,19 @@ class Case:
         if not watched:
             return contextlib.nullcontext()
         parallel = hasattr(self._item.config, "workerinput")
-        needs_trial = parallel or self.settings.no_leak or "vacate_memory" in getattr(self._item, "fixturenames", ())
-        for device in (one for one in watched if needs_trial and not _meters.has_trial(one.uuid)):
-            with self._place([device], None if parallel else _TRIAL_ROOM):
-                _meters.trial_on(device.uuid)
-        if parallel and not _meters.trial_on(watched[0].uuid).size:  # the driver cannot tell tests apart
+        needs_probe = parallel or self.settings.no_leak or "vacate_memory" in getattr(self._item, "fixturenames", ())
+        for device in (one for one in watched if needs_probe and not _meters.has_probe(one.uuid)):
+            with self._place([device], None if parallel else _PROBE_ROOM):
+                _meters.probe_on(device.uuid)
+        if parallel and not _meters.probe_on(watched[0].uuid).size:  # the driver cannot tell tests apart
             return self._place(watched, None)
         return self._place(watched, self.gpu_limit) if self.gpu_limit else contextlib.nullcontext()
 
     def _place(self, watched: Sequence[Device], room: int | None) -> contextlib.AbstractContextManager[None]:
-        held = max(_meters.GpuMeter(device).held_at_start for device in watched)
-        options = Options(
-            gpus=len(watched), gpu_memory=Size(min(room + held, *map(capacity, watched))) if room else None
-        )
-        lease = Lease(self._item.name.partition("[")[0], options, watched, reservation=True)
-        lease.record.minds_strangers = False
-        return reservation.holding(lease)
+        held = max(_meters.GpuMeter(self._caller.driver, device).held_at_start for device in watched)
+        options = Options(gpu_memory=Size(min(room + held, *map(capacity, watched))) if room else None)
+        name = self._item.name.partition("[")[0]
+        return reservation.holding(name, options, watched, self._caller, needs_free_room=False)
 
     def _judge(self, gpus: Sequence[_meters.GpuMeter], body_host: int | None, failure: BaseException | None) -> None:
         peaks = [*(gpu.peak() for gpu in gpus), *gpu_peaks(self._stages)]
@@ -169,7 +164,7 @@ class Case:
         used = {uuid for report in self.measured for uuid in report.devices}
         names = {
             one.name + (f" ({format_size(one.capacity)} MIG)" if one.parent else "")
-            for one in nvml.inventory().devices
+            for one in self._caller.driver.inventory().devices
             if one.uuid in used
         }
         machine = " + ".join(sorted(names)) or "CPU"

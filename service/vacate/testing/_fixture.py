@@ -1,5 +1,6 @@
 """The `vacate_memory` fixture."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,9 +8,9 @@ import pytest
 
 from vacate_monitors.units import format_size
 
-from .._lifecycle import direct
+from .._core import direct
 from .._report import Result
-from .._stage import stage
+from .._stage import spec_of, stage
 from . import _meters
 from ._case import Case
 
@@ -29,21 +30,13 @@ class VacateMemory:
     def __call__(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Result[T]:
         """Run a function or stage in a fresh worker. Its peaks count for the test's limits and baseline."""
         __tracebackhide__ = True
-        given = stage(function)
-        options, limit = given._options, self._case.gpu_limit
-        own_budget = options.gpu_memory and (
-            not limit or (not options.gpu_memory.is_share and options.gpu_memory.of(0) <= limit)
-        )
-        return direct.call(
-            given._name,
-            options,
-            given.__wrapped__,
-            args,
-            kwargs,
-            keep_withheld=False,
-            on_outcome=lambda outcome: self._case.measured.append(outcome.report),
-            capped=bool(own_budget),  # a cap made from the test's limit would change what is measured
-        )
+        spec, limit = spec_of(stage(function)), self._case.gpu_limit
+        budget = spec.options.gpu_memory
+        own_budget = budget is not None and (not limit or (not budget.is_share and budget.of(0) <= limit))
+        # A cap made from the test's limit would change what is measured.
+        finished = direct.call(dataclasses.replace(spec, caps_frameworks=own_budget), args, kwargs, direct.Returning())
+        self._case.measured.append(finished.outcome.report)
+        return finished.result()
 
     def assert_flat(self, function: Callable[[int], object], n: int) -> None:
         """Fail if `function(10 * n)` peaks higher than `function(n)`, beyond the tolerance."""
@@ -62,7 +55,7 @@ class VacateMemory:
         small, large = (self(function, size).report for size in (n, _FACTOR * n))
         figures = [("Host", small.host_peak_bytes, large.host_peak_bytes, 0)]
         if small.devices:  # a context does not grow with the input, and would excuse ten times its size
-            context = _meters.trial_on(small.devices[0]).context if times > 1 and small.gpu_peak_bytes else 0
+            context = _meters.probe_on(small.devices[0]).context if times > 1 and small.gpu_peak_bytes else 0
             figures.insert(0, ("GPU", small.gpu_peak_bytes, large.gpu_peak_bytes, context))
         for kind, before, after, fixed in figures:
             most = None if before is None else self._case.settings.allowed(fixed + times * max(0, before - fixed))

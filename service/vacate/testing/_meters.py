@@ -7,50 +7,54 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from vacate_monitors import nvml, processes
+from vacate_monitors import processes
 from vacate_monitors.attribution import Attribution, Observation, total
+from vacate_monitors.drivers import Driver
+from vacate_monitors.drivers.readings import Device
 from vacate_monitors.host import HostWatch
 from vacate_monitors.processes import Process
-from vacate_monitors.readings import Device
-from vacate_monitors.verdict import TOLERANCE
-from vacate_stages import cuda, launcher, limits
+from vacate_monitors.verdict import TOLERANCE, Judgement, Verdict
+from vacate_stages import frameworks
+from vacate_stages.frameworks import cuda
+from vacate_stages.probe import Probe, take_memory
+from vacate_stages.process import launcher
 
+from .._core.release import await_release
 from .._errors import VacateError
 from .._stage import stage
-from .._trial import Trial, take_memory
 
 _INTERVAL = 0.005
 _RELEASE_SECONDS = 5.0
 
 
-_trials: dict[str, Trial] = {}
+_probes: dict[str, Probe] = {}
 
 
-def trial_on(uuid: str) -> Trial:
+def probe_on(uuid: str) -> Probe:
     """Made once, in a stage. The first call must come before a test's limit and meters, which would count it."""
-    if uuid not in _trials:
-        trial = stage(take_memory, name="trial", env={"CUDA_VISIBLE_DEVICES": uuid}, release_timeout=_RELEASE_SECONDS)
-        _trials[uuid] = Trial(None, False, None, False)
+    if uuid not in _probes:
+        probe = stage(take_memory, name="trial", env={"CUDA_VISIBLE_DEVICES": uuid}, release_timeout=_RELEASE_SECONDS)
+        _probes[uuid] = Probe(None, False, None, False)
         with contextlib.suppress(VacateError, OSError, RuntimeError):
-            _trials[uuid] = trial(uuid)
-    return _trials[uuid]
+            _probes[uuid] = probe(uuid)
+    return _probes[uuid]
 
 
-def has_trial(uuid: str) -> bool:
-    return uuid in _trials
+def has_probe(uuid: str) -> bool:
+    return uuid in _probes
 
 
 def settle() -> None:
     """Free what is only waiting to be collected or reused."""
     gc.collect()
-    for framework in limits.in_use() if cuda.initialised() else ():
+    for framework in frameworks.in_use() if cuda.initialised() else ():
         framework.release_cache()
 
 
 class GpuMeter:
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        reading = nvml.read(device.uuid)
+    def __init__(self, driver: Driver, device: Device) -> None:
+        self._driver, self.device = driver, device
+        reading = driver.read(device.memory_id)
         own = {one for one in reading.entries or () if (owner := processes.owner_of(one)) and owner.pid == os.getpid()}
         self._attribution = Attribution(set(reading.entries or ()) - own, own)
         self._first = self._last = self._attribution.observe(reading, os.getpid())
@@ -61,7 +65,7 @@ class GpuMeter:
         self._involved = bool(own)
 
     def look(self, tree: Sequence[Process] = ()) -> Observation:
-        now = self._attribution.observe(nvml.read(self.device.uuid), os.getpid())
+        now = self._attribution.observe(self._driver.read(self.device.memory_id), os.getpid())
         if now.reading.error:
             self.problem = self.problem or (None if now.reading.torn else now.reading.error)
             return self._last
@@ -81,22 +85,24 @@ class GpuMeter:
 
     def leak(self) -> int | None:
         """What is held now beyond the start, a first context aside. It waits for memory that is on its way back."""
-        patience = time.monotonic() + _RELEASE_SECONDS
-        while True:
-            now = self.look()
-            ours = total(now.ours) - self.held_at_start
-            if not self._involved:
-                return None if self.problem else 0
-            if self._attribution.works:
-                excess = ours if now.unowned is None else self._since_start(now.unowned, self._first.unowned)
-            else:
-                excess = self._since_start(now.reading.used, self._first.reading.used)
-            if self.problem or excess is None:
-                return None
-            context = trial_on(self.device.uuid).context if excess > TOLERANCE and self._made_first_context() else 0
-            if excess - max(ours, context) <= TOLERANCE or time.monotonic() > patience:
-                return max(0, excess - context, ours - context)
-            time.sleep(10 * _INTERVAL)
+        return await_release(self, _RELEASE_SECONDS).held
+
+    def check(self) -> Judgement:
+        now = self.look()
+        ours, excess = total(now.ours) - self.held_at_start, None
+        if not self._involved:
+            excess = ours = 0
+        elif self._attribution.works:
+            excess = ours if now.unowned is None else self._since_start(now.unowned, self._first.unowned)
+        else:
+            excess = self._since_start(now.reading.used, self._first.reading.used)
+        if self.problem or excess is None:
+            return Judgement(Verdict.UNVERIFIED, self.problem or "", final=True)
+        context = probe_on(self.device.uuid).context if excess > TOLERANCE and self._made_first_context() else 0
+        held = max(0, excess - context, ours - context)
+        # What a live process of ours is listed with will not come back by waiting.
+        final = excess - max(ours, context) <= TOLERANCE
+        return Judgement(Verdict.HELD if held > TOLERANCE else Verdict.RELEASED, self.device.label, held, final)
 
     def _made_first_context(self) -> bool:
         if self._attribution.works:

@@ -7,27 +7,35 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import apache_beam as beam
+import msgspec
 import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 from tensorflow_transform.tf_metadata import metadata_io
 from tfx_bsl.tfxio import tensor_adapter, tensor_representation_util
 
-from vacate_stages import worker
+from vacate_stages.process import worker
 
 from .._events import log
 from .._stage import output_dir
+from .._store.files import from_json, write_json
 from . import _formats, _schema, _spool, _steps
+from ._request import Request
 from ._runner import Runner
-from ._stage import Request
 from ._text import InputError
 from ._transformed import Transformed
 
 _BATCH_SIZE_VARIABLE = "VACATE_TRANSFORM_BATCH_SIZE"
 _READING_FILE = "vacate.json"
-_FORMAT = 1
+
+
+class _Reading(msgspec.Struct):
+    """How the analysed data was read."""
+
+    format: Literal[1]
+    text_gaps: tuple[str, ...]
 
 
 def run(request: Request) -> Transformed:
@@ -58,7 +66,7 @@ class _Job:
         else:
             self._pass("analysed", [next(iter(request.splits))], self._analyse)
             metadata_io.write_metadata(tft.DatasetMetadata(self._columns.schema), str(self._transform_dir / "metadata"))
-            (self._transform_dir / _READING_FILE).write_text(json.dumps({"format": _FORMAT, "text_gaps": self._gaps}))
+            write_json(self._transform_dir / _READING_FILE, _Reading(1, self._gaps))
         output = tft.TFTransformOutput(str(self._transform_dir))
         self._pass("transformed", list(request.splits), lambda pipeline, tally: self._apply(pipeline, tally, output))
         written = {split: self._collect(number, split) for number, split in enumerate(request.splits)}
@@ -158,10 +166,9 @@ def _stored_gaps(transform_dir: str | None) -> tuple[str, ...]:
     """New data is read the way that the analysed data was."""
     if transform_dir is None or not (path := Path(transform_dir, _READING_FILE)).exists():
         return ()
-    stored = json.loads(path.read_text())
-    if stored["format"] != _FORMAT:
-        raise ValueError(f"{path} has format {stored['format']}, and this vacate reads {_FORMAT}; upgrade vacate")
-    return tuple(stored["text_gaps"])
+    if (stored := from_json(path.read_bytes(), _Reading)) is None:
+        raise ValueError(f"{path} is damaged, or is not in format 1; upgrade vacate, or analyse the data again")
+    return stored.text_gaps
 
 
 def _tell(text: str) -> None:

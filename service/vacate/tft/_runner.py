@@ -6,7 +6,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
-from .. import _beam_processes
+from vacate_stages.frameworks import beam as embedded
 
 _EMBEDDED = ("FnApiRunner", "DirectRunner", "direct")
 
@@ -23,9 +23,9 @@ class Runner:
         self._args.append("--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner")
         if workers > 1:
             self._args += ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
-        _beam_processes.prepare(self._args)
+        embedded.prepare(self._args)
 
     def run(self, build: Callable[[Any], None], tick: Callable[[], None]) -> None:
         pipeline = beam.Pipeline(options=PipelineOptions(self._args))
         build(pipeline)
-        _beam_processes.run_watched(lambda: pipeline.run().wait_until_finish(), tick)
+        embedded.run_watched(lambda: pipeline.run().wait_until_finish(), tick)

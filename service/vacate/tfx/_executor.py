@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ from typing import Any
 from tfx.dsl.components.base import base_executor
 from tfx.dsl.io import fileio
 
-from .. import _beam_processes
-from .._errors import MemoryNotReleasedError, StageError
-from .._lifecycle import direct
-from .._lifecycle.lifecycle import Outcome
+from vacate_stages.frameworks import beam as embedded
+
+from .._core import direct
+from .._core.gate import Baselines, Sealed
+from .._core.spec import StageSpec
+from .._errors import StageError
 from .._options import Options
-from .._pipeline.journal import Journal
-from .._pipeline.workspace import Workspace
+from .._report import Report
+from .._store.journal import Journal
+from .._store.workspace import Workspace
 from . import _launchers
 
 FLAG = "--vacate_executor="
@@ -35,6 +38,10 @@ class Plan:
         given = {name: value for name, value in (self.inherited | self.own).items() if name != "workspace"}
         options = Options().changed(given)
         return dataclasses.replace(options, preload=("tfx", *(options.preload or ())))
+
+    def spec(self, node: str) -> StageSpec:
+        options = self.options()
+        return StageSpec(_execute, options.name or node, options)
 
     def workspace(self) -> Path:
         return Path((self.inherited | self.own).get("workspace", ".vacate")).absolute()
@@ -65,20 +72,13 @@ class IsolatedExecutor(base_executor.BaseExecutor):  # type: ignore[misc]
         options, journal = plan.options(), _journal(plan.workspace(), launch.pipeline, launch.run)
         self._context.extra_flags = without_our_flag(self._context.extra_flags)
 
-        def record(outcome: Outcome) -> None:
-            if isinstance(error := outcome.error, MemoryNotReleasedError) and error.report is outcome.report:
-                error.args = (f"{str(error).splitlines()[0]}\n{_set_aside(output_dict)}",)
-                error.report = dataclasses.replace(outcome.report, error=f"{type(error).__name__}: {error}")
-                outcome = dataclasses.replace(outcome, report=error.report)
-            journal.keep_by_name(launch.node, launch.upstream, outcome)
-            launch.record(outcome.report)
-
         folders = [one.uri for artifacts in output_dict.values() for one in artifacts if options.retries]
         fresh = [folder for folder in folders if fileio.isdir(folder) and not fileio.listdir(folder)]
         arguments = plan.executor, self._context, input_dict, output_dict, exec_properties, fresh
-        name = options.name or launch.node
-        result = direct.call(name, options, _execute, arguments, {}, keep_withheld=False, on_outcome=record)
-        returned, outputs, properties = result.value
+        finished = direct.call(plan.spec(launch.node), arguments, {}, _Artifacts(output_dict))
+        journal.keep_by_name(launch.node, launch.upstream, finished.outcome.report, finished.outcome.timeline)
+        launch.record(finished.outcome.report)
+        returned, outputs, properties = finished.result().value
         exec_properties.update(properties)
         for key, artifacts in outputs.items():
             # InteractiveContext's channels hold these very objects.
@@ -94,16 +94,21 @@ def _journal(workspace: Path, pipeline: str, _run: str) -> Journal:
     return Journal(Workspace(workspace), [pipeline])
 
 
-def _set_aside(outputs: Artifacts) -> str:
-    """TFX removes a failed execution's folders, and fails if they are missing."""
-    kept = []
-    for artifact in (one for artifacts in outputs.values() for one in artifacts):
-        if not artifact.is_external and fileio.exists(artifact.uri):
-            kept.append(f"{artifact.uri.rstrip('/')}-withheld")
-            fileio.rename(artifact.uri, kept[-1], overwrite=True)
-            fileio.makedirs(artifact.uri)
-    where = f" and kept in {', '.join(kept)}" if kept else ""
-    return f"Its outputs were withheld{where}.\nRun `vacate status` to see what holds the memory, then run it again."
+class _Artifacts(direct.Returning):
+    """The destination of a component's outputs. TFX itself publishes them, once the executor returns."""
+
+    def __init__(self, outputs: Artifacts) -> None:
+        self._outputs = outputs
+
+    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[str]:
+        """TFX removes a failed execution's folders, and fails if they are missing."""
+        kept = []
+        for artifact in (one for artifacts in self._outputs.values() for one in artifacts):
+            if not artifact.is_external and fileio.exists(artifact.uri):
+                kept.append(f"{artifact.uri.rstrip('/')}-withheld")
+                fileio.rename(artifact.uri, kept[-1], overwrite=True)
+                fileio.makedirs(artifact.uri)
+        return kept
 
 
 def _execute(
@@ -116,5 +121,5 @@ def _execute(
     def work() -> Any:
         return executor(context).Do(inputs, outputs, properties), outputs, properties
 
-    uses_processes = _beam_processes.prepare(getattr(context, "beam_pipeline_args", None) or ())
-    return _beam_processes.run_watched(work) if uses_processes else work()
+    uses_processes = embedded.prepare(getattr(context, "beam_pipeline_args", None) or ())
+    return embedded.run_watched(work) if uses_processes else work()

@@ -14,9 +14,7 @@ from typing import Any, TypeVar, Unpack
 from tfx.dsl.components.base import base_beam_executor, base_component, base_executor, base_node, executor_spec
 from tfx.orchestration import pipeline
 
-from vacate_stages import launcher
-
-from .._lifecycle import preloads
+from .._core import preloads
 from .._options import StageOptions
 from . import _executor, _launchers
 from ._executor import IsolatedExecutor, Plan
@@ -41,8 +39,7 @@ def isolate(
         plan.options()  # so that a bad option is refused before anything has changed
     for component, plan in plans:
         component.executor_spec = _spec_for(component.executor_spec, plan)
-    for _, plan in plans[:1]:
-        launcher.warm_up(preloads.modules_for(plan.options(), None, None), plan.options().environment())
+    preloads.warm_up([plan.spec(component.id) for component, plan in plans[:1]])
     return pipeline_or_component
 
 

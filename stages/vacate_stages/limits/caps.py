@@ -1,35 +1,65 @@
 """A framework's share of a stage's budget, and how it is written in the environment."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 DEVICES = "VACATE_DEVICES"
 CAPS = "VACATE_GPU_CAPS"
+CONTEXT_PROBE = "VACATE_CONTEXT_PROBE"
+PREALLOCATE = "VACATE_PREALLOCATE"
 
-# The budget counts the CUDA context and library handles; a framework's own cap does not.
-CONTEXT_ALLOWANCE = 512 << 20
+# The budget counts the CUDA context, and the kernels and library handles that load later. A framework's cap does not.
+LEAST_ALLOWANCE = 512 << 20
+_ROOM_FOR_KERNELS = 200 << 20
+_PROBE_SECONDS = 60
 
 
 class Cap(NamedTuple):
     budget: int
     capacity: int  # the device's
+    context: int | None = None  # the size of a bare context on the device; 0 if it could not be measured
+
+    @property
+    def allowance(self) -> int:
+        return max(LEAST_ALLOWANCE, (self.context or 0) + _ROOM_FOR_KERNELS)
 
     @property
     def pool(self) -> int:
         """What a framework's allocator may hold. A very small budget still leaves it something."""
-        return max(self.budget - CONTEXT_ALLOWANCE, self.budget // 8, 2 << 20)
+        return max(self.budget - self.allowance, self.budget // 8, 2 << 20)
 
 
 def encode(caps: Mapping[str, Cap]) -> str:
-    return ",".join(f"{uuid}:{cap.budget}:{cap.capacity}" for uuid, cap in caps.items())
+    return ",".join(":".join([entry, *(str(one) for one in cap if one is not None)]) for entry, cap in caps.items())
 
 
-def by_uuid() -> dict[str, Cap]:
-    entries = (entry.split(":") for entry in os.environ.get(CAPS, "").split(",") if entry)
-    return {uuid: Cap(int(budget), int(capacity)) for uuid, budget, capacity in entries}
+def measured() -> dict[str, Cap]:
+    """This process's caps, by entry of CUDA_VISIBLE_DEVICES. A context of unknown size is measured first."""
+    entries = (text.split(":") for text in os.environ.get(CAPS, "").split(",") if text)
+    caps = {entry: Cap(*map(int, figures)) for entry, *figures in entries}
+    if unknown := [entry for entry, cap in caps.items() if cap.context is None]:
+        caps.update({entry: caps[entry]._replace(context=_measure_context(entry)) for entry in unknown})
+        os.environ[CAPS] = encode(caps)
+    return caps
+
+
+def _measure_context(entry: str) -> int:
+    import subprocess
+
+    command = [*os.environ.get(CONTEXT_PROBE, "").split("\n"), entry]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        return int(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=_PROBE_SECONDS))
+    return 0
 
 
 def for_ordinal(ordinal: int) -> Cap | None:
-    caps, visible = by_uuid(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return caps.get(visible[ordinal] if ordinal < len(visible) else "", min(caps.values(), default=None))
+    caps, visible = measured(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    smallest = min(caps.values(), key=lambda cap: cap.pool, default=None)
+    return caps.get(visible[ordinal] if ordinal < len(visible) else "", smallest)
+
+
+def preallocates(env: Mapping[str, str]) -> bool:
+    """Whether frameworks take their whole pool at once, so that none of it is lost between pieces."""
+    return CAPS in env and env.get(PREALLOCATE) == "1"

@@ -14,7 +14,9 @@ _VARIABLE = "CUDA_VISIBLE_DEVICES"
 def confine(value: str, ours: list[str]) -> str:
     chosen = []
     for entry in (part.strip() for part in value.split(",")):
-        if entry.isdecimal():
+        if entry in ours:  # also an index, if the stage asked for its devices by index
+            matches = [entry]
+        elif entry.isdecimal():
             matches = ours[int(entry) : int(entry) + 1]
         elif entry.startswith(("GPU-", "MIG-")):
             matches = [uuid for uuid in ours if uuid.startswith(entry)]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from .. import libraries
-from ..limits.framework import RefusedError
+from ..frameworks.base import RefusedError
+from ..preload import libraries
 
 Outside = Callable[[object], object]  # gives a reference for an object that is stored elsewhere, or None
 

@@ -5,8 +5,9 @@ import io
 import os
 import pickle
 import traceback
+from typing import Literal
 
-from .. import limits
+from .. import frameworks
 from ..messages import Failure
 from . import pickling
 from .blame import TransportError
@@ -18,19 +19,30 @@ class WorkerTraceback(Exception):
     """Stands as the cause of a stage's exception, to show where in the worker it was raised."""
 
 
+class ReportedError(Exception):
+    """Raised by our own code in a worker. The caller words its error from `kind`; the text follows the stage's name."""
+
+    def __init__(self, kind: Literal["exited", "no_room"], text: str) -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
 def describe(error: BaseException) -> Failure:
     text = _format(error)
     if isinstance(error, SystemExit):
         return Failure("exited", f"called sys.exit({error.code!r}) and returned no result", text)
-    summary, pickled, out_of_memory = type(error).__name__, None, False
+    if isinstance(error, ReportedError):
+        return Failure(error.kind, str(error))
+    summary, pickled, framework, may_fit = type(error).__name__, None, None, False
     with contextlib.suppress(Exception):
         summary += f": {error}" if str(error) else ""
-        out_of_memory = limits.is_out_of_memory(error)
+        framework = frameworks.out_of_memory_in(error)
+        may_fit = framework is not None and framework.may_fit_in_one_piece(str(error))
     with contextlib.suppress(Exception):
         file = io.BytesIO()
         pickling.ResultPickler(file).dump((error, error.args))
         pickled = file.getvalue()
-    return Failure("out_of_memory" if out_of_memory else "raised", summary, text, pickled)
+    return Failure("out_of_memory" if framework else "raised", summary, text, pickled, may_fit)
 
 
 def describe_transport(error: TransportError) -> Failure:

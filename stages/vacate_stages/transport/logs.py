@@ -4,8 +4,8 @@ import contextlib
 import logging
 from typing import Any, NamedTuple
 
-from ..channel import Channel
 from ..messages import Log
+from ..process.channel import Channel
 
 
 class _Setting(NamedTuple):

@@ -12,7 +12,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..descriptors import Private
+from ..process.descriptors import Private
 
 MOST_FILES_KEPT_OPEN = 64
 _WORTH_A_DESCRIPTOR = 4 << 20

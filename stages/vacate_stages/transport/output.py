@@ -9,8 +9,8 @@ import sys
 import termios
 import tty
 
-from ..channel import readable
-from ..descriptors import adopt
+from ..process.channel import readable
+from ..process.descriptors import adopt
 
 _CHUNK = 1 << 16
 

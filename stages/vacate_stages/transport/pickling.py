@@ -7,17 +7,21 @@ import os
 import pickle
 import sys
 import typing
+import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import cloudpickle
+from cloudpickle import cloudpickle as reducers
 
-from .. import libraries, limits
-from ..limits.framework import RefusedError
+from .. import frameworks
+from ..frameworks.base import RefusedError
+from ..preload import libraries
 from . import classes
 
 _MOST_DECORATORS = 20
+_called_a_stage_on_import: "weakref.WeakSet[ModuleType]" = weakref.WeakSet()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,19 +39,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _with_source, (*self.dispatch_table[kind](obj), obj.co_filename, _lines_in_memory(obj.co_filename))
         if kind is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
             return _bound, (obj.__func__, obj.__self__)
+        if kind is TypeVar and _must_travel_by_value(sys.modules.get(obj.__module__)):
+            return reducers._make_typevar, reducers._decompose_typevar(obj)
         if kind is not FunctionType and not issubclass(kind, type | ModuleType):
             return NotImplemented
         self.definitions.append(obj)
         is_module = issubclass(kind, ModuleType)
         module = obj if is_module else sys.modules.get(str(obj.__module__))
-        if module is not None and libraries.is_users(module):
-            if not is_importable(module):
-                _send_by_value(module)
-            else:
-                self.by_name.append(module)
+        by_value = _must_travel_by_value(module)
+        if module is not None and not by_value and libraries.is_users(module) and module.__name__ != "__main__":
+            self.by_name.append(module)
         if kind is FunctionType and module is not None and (depth := _depth_under_decorators(obj, module)):
             return _undecorated, (module.__name__, obj.__qualname__, depth)
-        reduction = super().reducer_override(obj)
+        reduction = self._reduce_by_value(obj) if by_value else super().reducer_override(obj)
         if reduction is NotImplemented or is_module or len(reduction) < 6:
             return reduction
         if kind.__name__ == "_TypedDictMeta":  # cloudpickle cannot make one again
@@ -55,13 +59,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value.append(obj)
         return reduction if kind is FunctionType else classes.tracked(obj, reduction)
 
+    def _reduce_by_value(self, obj: Any) -> Any:
+        """cloudpickle's public way to ask for this is a global registry, which would change others' pickles too."""
+        if isinstance(obj, ModuleType):
+            namespace = {name: value for name, value in vars(obj).items() if name != "__builtins__"}
+            return reducers.dynamic_subimport, (obj.__name__, namespace)
+        return reducers._dynamic_class_reduce(obj) if isinstance(obj, type) else self._dynamic_function_reduce(obj)
+
 
 class ResultPickler(Pickler):
     """A result never brings the GPU into the caller."""
 
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
         super().__init__(file, buffer_callback)
-        self._frameworks = limits.in_use()
+        self._frameworks = frameworks.in_use()
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
@@ -124,8 +135,8 @@ def is_importable(module: ModuleType) -> bool:
         return False
     # A module that calls a stage at its top level would call it again in the worker.
     if any(getattr(one.__spec__, "_initializing", False) for one in (top, module)):
-        return False
-    if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        _called_a_stage_on_import.add(module)
+    if module in _called_a_stage_on_import or module.__name__ in cloudpickle.list_registry_pickle_by_value():
         return False
     spec, file = libraries.find_spec(top.__name__), getattr(top, "__file__", None)
     if spec is None or spec.origin is None or file is None:
@@ -133,9 +144,9 @@ def is_importable(module: ModuleType) -> bool:
     return bool(os.path.realpath(spec.origin) == os.path.realpath(file))
 
 
-def _send_by_value(module: ModuleType) -> None:
-    if module.__name__ != "__main__" and sys.modules.get(module.__name__) is module:
-        cloudpickle.register_pickle_by_value(module)
+def _must_travel_by_value(module: ModuleType | None) -> bool:
+    """Whether cloudpickle might send the module's code by a name that a worker cannot import."""
+    return module is not None and module.__name__ != "__main__" and not is_importable(module)
 
 
 def _look_up(module: Any, qualname: str) -> Any:

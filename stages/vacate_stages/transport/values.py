@@ -19,12 +19,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from .. import libraries
+from ..preload import libraries
 from . import blame, classes, mappings, pickling
 from .blame import Outside, TransportError
 
 FORMAT = 1
 LARGE = 64 << 10  # smaller buffers stay inside the pickle
+# Stored values and resume keys may name a public function by the module that it had in an earlier release.
+MOVED_MODULES = {
+    "vacate._pipeline.coordinator": "vacate._graph.coordinator",
+    "vacate._leases.reservation": "vacate._core.reservation",
+}
 _ALIGNMENT = 64
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
@@ -132,8 +137,8 @@ def dump_result(value: Any, path: Path, *, borrow: bool) -> None:
         _dump(value, path, kind, borrow, None)
 
 
-def rehearse() -> None:
-    """Touch what loading a request and storing a result will."""
+def touch_pages() -> None:
+    """Run the code that loads a request and stores a result, on nothing, so that its pages are at hand."""
     pickling.ResultPickler(file := io.BytesIO()).dump((_part, [None], {"": 0}))
     pickle.Unpickler(io.BytesIO(file.getvalue())).load()
     json.loads(json.dumps({"": [_part(Path(os.devnull, ""), 0).name]}).encode())
@@ -146,6 +151,19 @@ def _named(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ite
     except (TypeError, ValueError):
         arguments = {"args": args, **kwargs}
     return [*((f"argument {name}", value) for name, value in arguments.items()), ("the function", function)]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], buffers: Sequence[memoryview], refer: Callable[[Any], Any] | None) -> None:
+        self._refer = refer
+        super().__init__(file, buffers=buffers)
+
+    def persistent_load(self, reference: Any) -> Any:
+        assert self._refer
+        return self._refer(reference)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(MOVED_MODULES.get(module, module), name)
 
 
 def _load(path: Path, keep_open: bool, refer: Callable[[Any], Any] | None = None) -> tuple[Any, list[Any]]:
@@ -161,9 +179,8 @@ def _load(path: Path, keep_open: bool, refer: Callable[[Any], Any] | None = None
         if any(offset + size > len(views[number]) for number, offset, size in table["buffers"]):
             raise ValueError(f"a buffer of {path} is truncated")
         file.seek(0)
-        kind = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(refer)}) if refer else None
         buffers = [views[number][offset : offset + size] for number, offset, size in table["buffers"]]
-        unpickler = (kind or pickle.Unpickler)(file, buffers=buffers)
+        unpickler = _Unpickler(file, buffers, refer)
         return unpickler.load(), unpickler.load()
 
 

@@ -13,12 +13,11 @@ def _start() -> None:
     try:
         if sys.version_info >= (3, 10):  # noqa: UP036 - a stage can start any Python
             # By its path, since that Python need not have vacate installed.
-            package = os.path.join(os.path.dirname(here), "__init__.py")
-            spec = importlib.util.spec_from_file_location("_vacate_limits", package)
+            package = os.path.join(os.path.dirname(os.path.dirname(here)), "__init__.py")
+            spec = importlib.util.spec_from_file_location("_vacate_stages", package)
             assert spec and spec.loader
-            limits = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(limits)
-            limits.install()
+            sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            importlib.import_module(f"{spec.name}.limits.environment").install()
     finally:
         theirs = importlib.machinery.PathFinder.find_spec("sitecustomize")
         if theirs and theirs.loader:

@@ -1,0 +1,19 @@
+"""What must be true of one device for a stage's memory to count as back, in a form that can be stored."""
+
+import msgspec
+
+from .verdict import Facts, Leftovers
+
+
+class DeviceBaseline(msgspec.Struct):
+    """All that another process needs in order to finish a verification.
+
+    The first release reads these from lease files too. It ignores new fields here, and refuses them in `Facts`.
+    """
+
+    uuid: str
+    boot: str | None
+    facts: Facts = msgspec.field(name="history")
+    earlier: list[int]  # IDs that were in the process list before the start
+    ours: list[int]
+    leftovers: Leftovers | None = None

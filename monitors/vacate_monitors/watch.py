@@ -1,0 +1,121 @@
+"""Follow one device through one stage: a baseline before it, samples while it runs, and checks after it."""
+
+import copy
+
+from . import processes
+from .attribution import Attribution, Observation, total
+from .baseline import DeviceBaseline
+from .drivers import Driver
+from .drivers.readings import Device, Reading
+from .series import Series
+from .verdict import TOLERANCE, Facts, Judgement, Leftovers, Verdict, judge
+
+# Memory that is taken and freed again between two queries fools the check for torn readings.
+# Where an error of that kind would count as evidence, this many readings in a row must agree.
+_REPEATS = 3
+_REPEATS_UNDER_CHURN = 12
+
+
+class UnreadableError(Exception):
+    """The device gave no baseline."""
+
+
+class DeviceWatch:
+    def __init__(self, driver: Driver, uuid: str, facts: Facts, attribution: Attribution) -> None:
+        self.uuid, self.facts, self.attribution = uuid, facts, attribution
+        self.leftovers: Leftovers | None = None
+        self.use: int | None = None  # the stage's bytes at the last sample
+        self.estimated = False  # `use` is the device's rise, since the driver does not attribute it
+        self.process_count: int | None = None
+        self.most_processes: int | None = None
+        self.last = Observation(Reading(error="it has not been read"))
+        self.used = Series()  # the whole device's
+        self._driver = driver
+        self._churn = False
+        self._running = False  # the last observation was of a live tree
+
+    @classmethod
+    def begin(cls, driver: Driver, device: Device) -> "DeviceWatch":
+        """Take the baseline. Call it just before the stage starts."""
+        readings = [driver.read(device.memory_id)]
+        if readings[0].entries or readings[0].error:
+            readings += [driver.read(device.memory_id) for _ in range(_REPEATS - 1)]
+        if not (good := [reading for reading in readings if not reading.error]):
+            raise UnreadableError(f"{device.label} cannot be read: {readings[0].error}")
+        if good[-1].used is None and good[-1].entries is None:
+            raise UnreadableError(f"{device.label} cannot be read: NVML gives neither its memory nor its processes")
+        seen = [Observation(reading, neighbours=reading.entries or {}) for reading in good]
+        level = sorted(seen, key=lambda one: one.unowned or 0)[len(seen) // 2].unowned
+        watch = cls(driver, device.memory_id, Facts(device.label, level, level), Attribution(good[-1].entries or ()))
+        watch.last = seen[-1]
+        watch.used.add(watch.last.reading.used)
+        return watch
+
+    @classmethod
+    def restore(cls, driver: Driver, stored: DeviceBaseline) -> "DeviceWatch":
+        watch = cls(driver, stored.uuid, copy.copy(stored.facts), Attribution(stored.earlier, stored.ours))
+        watch.leftovers = copy.copy(stored.leftovers)
+        return watch
+
+    def baseline(self) -> DeviceBaseline:
+        earlier, ours = sorted(self.attribution.earlier), sorted(self.attribution.ours)
+        facts, leftovers = copy.copy(self.facts), copy.copy(self.leftovers)
+        return DeviceBaseline(self.uuid, processes.boot_id(), facts, earlier, ours, leftovers)
+
+    @property
+    def attributed(self) -> bool:
+        """Whether the driver was seen to say whose memory is whose."""
+        return (self.facts.sized or self.attribution.works) and self.last.reading.entries is not None
+
+    def sample(self, root: int) -> None:
+        """Look at the device while the tree below `root` runs."""
+        now = self.observe(root)
+        facts = self.facts
+        facts.listed |= bool(now.ours)
+        sized = bool(now.ours) and all(now.ours.values())
+        facts.sized |= sized
+        if facts.floor is not None and now.unlisted is not None and now.unlisted < facts.floor - TOLERANCE:
+            levels = [self.observe(root).unlisted for _ in range(self._repeats() - 1)]
+            if None not in levels:
+                self.lower_floor(max(now.unlisted, *filter(None, levels), 0))
+        self.process_count = len(now.ours) or None
+        self.most_processes = max(self.most_processes or 0, len(now.ours)) or None
+        self.estimated = False
+        if sized or (self.attribution.works and not now.ours and now.reading.entries is not None):
+            self.use = total(now.ours)
+        elif now.unowned is not None and facts.floor is not None:
+            self.use, self.estimated = max(0, now.unowned - facts.floor), True
+        else:
+            self.use = None
+
+    def lower_floor(self, level: int) -> None:
+        if self.facts.floor is not None:
+            self.facts.floor = min(self.facts.floor, level)
+
+    def check(self) -> Judgement:
+        """Judge the device now that the tree is dead."""
+        judgement = judge(self.facts, self.observe(None), self.leftovers)
+        if total(self.last.neighbours):
+            agreed = 1
+            while judgement.verdict is Verdict.RELEASED and agreed < self._repeats():
+                judgement, agreed = judge(self.facts, self.observe(None), self.leftovers), agreed + 1
+        return judgement
+
+    def observe(self, root: int | None) -> Observation:
+        before, self.last = self.last, self.attribution.observe(self._driver.read(self.uuid), root)
+        self.used.add(self.last.reading.used)
+        moved = not before.reading.error and before.neighbours != self.last.neighbours
+        self._churn |= self.last.reading.torn or moved
+        just_died, self._running = self._running and root is None, root is not None
+        if self.leftovers and (rise := self._rise(self.last)):
+            self.leftovers.our_lag = rise
+        elif self.leftovers and just_died and self._rise(before) and not self.last.reading.error:
+            self.leftovers.our_lag = 0  # memory that goes at the very moment of our processes' death was theirs
+        return self.last
+
+    def _rise(self, seen: Observation) -> int:
+        rise = 0 if seen.unlisted is None or self.facts.floor is None else seen.unlisted - self.facts.floor
+        return rise if rise > TOLERANCE else 0
+
+    def _repeats(self) -> int:
+        return _REPEATS_UNDER_CHURN if self._churn else _REPEATS

@@ -1,0 +1,53 @@
+"""Warnings about a stage that do not change its verdict."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from vacate_monitors.units import format_size
+from vacate_monitors.watch import DeviceWatch
+from vacate_stages.messages import KilledProcess
+
+from .placement import Placement
+from .release import Baseline
+from .spec import StageSpec
+
+_told_of_own_memory: set[int] = set()  # processes, since each is told once
+
+
+def callers_own_memory(place: Placement, baseline: Baseline) -> list[str]:
+    pid = os.getpid()
+    own = [watch for watch in baseline.watches if pid in watch.last.neighbours]
+    if not own or (place.lease and place.lease.record.parent) or pid in _told_of_own_memory:
+        return []
+    _told_of_own_memory.add(pid)
+    size = own[0].last.neighbours[pid]
+    return [
+        f"the calling process itself holds {format_size(size) if size else 'memory'} of GPU memory on "
+        f"{own[0].facts.label}, which no teardown can free. Move the code that uses the GPU into a stage."
+    ]
+
+
+def escapes(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[str]:
+    return [
+        f"{spec.who} used {watch.facts.label}, which it was not given, so no lease or budget applied there. "
+        "Let the programs that it starts inherit CUDA_VISIBLE_DEVICES, and set gpus to the number that they need."
+        for watch in watches
+    ]
+
+
+def writers(spec: StageSpec, strays: Sequence[KilledProcess], output_dir: Path | None) -> list[str]:
+    """Call it while the strays still live."""
+    found = []
+    for stray in strays if output_dir and os.path.isdir(output_dir) else ():
+        with contextlib.suppress(psutil.Error):
+            found += [
+                f"{spec.who} returned while its child {stray.name} (pid {stray.pid}) had {file.path} open for writing. "
+                "The child was ended, so that file may be incomplete. Wait for the child before returning."
+                for file in psutil.Process(stray.pid).open_files()
+                if file.mode != "r" and output_dir and Path(file.path).is_relative_to(output_dir.resolve())
+            ][:1]
+    return found

@@ -1,0 +1,101 @@
+"""Turn the way a worker ended into the error that the caller gets."""
+
+import signal
+
+from vacate_monitors.units import format_size
+from vacate_stages.limits.caps import LEAST_ALLOWANCE, PREALLOCATE
+from vacate_stages.messages import Ended, Failure, Fallback
+from vacate_stages.transport import failures
+
+from .._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, remedy_for
+from .monitor import Breach
+from .spec import StageSpec
+
+_RETRY = "If that is a passing fault, set retries."
+_SIGNAL_HINTS: dict[int, str] = {
+    signal.SIGKILL: "If nobody sent it, the kernel ran out of RAM: see `dmesg`, and set host_memory",
+    signal.SIGSEGV: "Native code crashed; see stderr for where",
+    signal.SIGABRT: "Native code gave up; its message is above, on stderr",
+    signal.SIGBUS: "A mapped file may have been truncated, or /dev/shm may be full",
+}
+_ERRORS = {"exited": StageCrashedError, "no_room": MemoryLimitError, "transport": StageError}
+
+
+def of_death(spec: StageSpec, ended: Ended) -> BaseException:
+    """The tree ended with no result."""
+    who = spec.who
+    if ended.supervisor_died:
+        return StageCrashedError(f"{who} was ended because its supervisor {_death(ended.exit_code)}. {_RETRY}")
+    if ended.timed_out:
+        return StageTimeoutError(
+            f"{who} ran past its timeout of {spec.options.timeout:g} s and was ended. Raise timeout if it needs longer."
+        )
+    number = max(0, -(ended.exit_code or 0))
+    advice = f"{_SIGNAL_HINTS[number]}." if number in _SIGNAL_HINTS else _RETRY
+    crash = StageCrashedError(f"{who} {_death(ended.exit_code)} before it had a result. {advice}")
+    crash.signal = number or None
+    return crash
+
+
+def _death(code: int | None) -> str:
+    if code is None:
+        return "and the template were both killed"
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int | None) -> BaseException:
+    """The worker itself has said what went wrong."""
+    own = failures.rebuild(failure)
+    if own is not None and (failure.kind == "raised" or isinstance(own, MemoryLimitError)):
+        return own
+    error: BaseException
+    if failure.kind == "out_of_memory":
+        within = f" within its gpu_memory budget of {format_size(budget)}" if budget else ""
+        peaked = f", after a peak of {format_size(peak)} on the GPU" if peak else ""
+        remedy = f"Raise gpu_memory, or use less at a time.{_context_hint(budget)}" if budget else "Use less at a time."
+        detail = failure.summary.strip()[:500]
+        error = MemoryLimitError(f"{spec.who} ran out of memory{within}{peaked}. {remedy}\n{detail}")
+    elif failure.kind == "raised":
+        error = StageError(f"{spec.who} raised an exception that cannot be pickled back: {failure.summary}")
+    else:
+        error = _ERRORS[failure.kind](f"{spec.who} {failure.summary}.")
+    error.__cause__ = own or failures.worker_traceback(failure)
+    return error
+
+
+def of_breach(spec: StageSpec, breach: Breach) -> BaseException:
+    where = "1 process" if breach.processes == 1 else f"{breach.processes} processes"
+    where += f" on {breach.device}" if breach.device else ""
+    if breach.estimated:
+        where += " (the device's rise since the start, as this driver does not say whose memory is whose)"
+    return MemoryLimitError(
+        f"{spec.who} passed its {breach.option} budget of {format_size(breach.budget)}: it peaked at "
+        f"{format_size(breach.peak)} in {where}. Raise {breach.option}, or use less at a time."
+        f"{_context_hint(breach.budget) if breach.device else ''}"
+    )
+
+
+def of_system(spec: StageSpec, what: str, cause: OSError) -> StageError:
+    """The calling process has run short of something."""
+    error = StageError(f"{spec.who} {what}: {cause}. {remedy_for(cause, 'Check the disk, and run `vacate doctor`')}.")
+    error.__cause__ = cause
+    return error
+
+
+def fallback_for(failure: Failure | None) -> Fallback | None:
+    """A pool that grows in pieces cannot join them, and can refuse what would fit in its budget."""
+    if failure and failure.may_fit_in_one_piece:
+        return Fallback({PREALLOCATE: "1"}, f"its budget taken in one piece ({PREALLOCATE}=1 does that from the start)")
+    return None
+
+
+def _context_hint(budget: int) -> str:
+    if budget > LEAST_ALLOWANCE:
+        return ""
+    return (
+        " The budget includes each process's CUDA context, which takes a few hundred MiB before any data;"
+        " allow 1 GiB or more."
+    )

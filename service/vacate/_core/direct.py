@@ -1,0 +1,112 @@
+"""A stage that is called directly. It leaves nothing on disk unless it wrote files or was withheld."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
+from vacate_stages.process import descriptors
+from vacate_stages.transport import values
+from vacate_stages.transport.blame import TransportError
+
+from .._errors import StageError
+from .._report import Report, Result
+from .._store.files import unique_name, write_json
+from .._store.scratch import Scratch
+from . import diagnosis, lifecycle
+from .gate import Baselines, Destination, Outcome, Sealed
+from .session import Request
+from .spec import Caller, StageSpec
+
+
+class Returning:
+    """The destination of a direct call: publishing is the call's return, and a withheld value is dropped."""
+
+    next_step = "run it again"
+
+    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+        pass
+
+    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
+        return ()
+
+
+class _Keeping(Returning):
+    """The same, except that a withheld value is kept beside the call's files."""
+
+    next_step = "call it again"
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+
+    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
+        self._home.mkdir(parents=True, exist_ok=True)
+        for file in values.files_of(sealed.folder / VALUE_FILE):
+            move = shutil.copyfile if file.is_symlink() else shutil.move  # a symlink points into an open file of ours
+            move(file, self._home / file.name)
+        write_json(self._home / "report.json", report.to_dict())
+        return [self._home]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A call that is over, whether or not it succeeded."""
+
+    outcome: Outcome
+    value: Any = None
+
+    def result(self) -> Result[Any]:
+        self.outcome.warn()
+        if self.outcome.error is not None:
+            raise self.outcome.error
+        return Result(self.value, [self.outcome.report])
+
+
+def call(
+    spec: StageSpec,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    destination: Destination | None = None,
+    caller: Caller | None = None,
+) -> Finished:
+    """Run the spec's function through the lifecycle."""
+    home = new_home(spec)
+    with contextlib.closing(new_scratch(spec)) as scratch:
+        libraries = write_request(spec.name, (spec.function, args, kwargs), scratch.path, borrow=True)
+        request = Request(scratch.path, home / "files", temporary=True, libraries=libraries)
+        caller = dataclasses.replace(caller or Caller(), on_queued=scratch.guard)
+        with caller.cancel.deferring_signals():
+            outcome = lifecycle.run(spec, request, destination or _Keeping(home), caller)
+        try:
+            return Finished(outcome, outcome.output and outcome.output.open(outcome.report))
+        except StageError as error:
+            return Finished(dataclasses.replace(outcome, error=error))
+
+
+def new_scratch(spec: StageSpec) -> Scratch:
+    try:
+        descriptors.require_spare(len(spec.descriptors))
+        return Scratch()
+    except OSError as error:
+        raise diagnosis.of_system(spec, "could not start", error) from error
+
+
+def write_request(name: str, request: tuple[Any, Any, Any], folder: Path, **how: Any) -> frozenset[str] | None:
+    try:
+        return values.dump_request(request, folder / REQUEST_FILE, **how)
+    except TransportError as error:
+        raise StageError(f"stage {name!r} {error}.") from error.__cause__
+
+
+def new_home(spec: StageSpec) -> Path:
+    """A folder, not yet made, for a call's files."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.access(here := Path.cwd(), os.W_OK):
+            return here / ".vacate" / "calls" / unique_name(spec.name)
+    return Path(tempfile.gettempdir(), f"vacate-calls-{os.getuid()}", unique_name(spec.name))

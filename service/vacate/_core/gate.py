@@ -1,0 +1,153 @@
+"""The only code that opens a sealed result: given a verdict and a policy, it publishes or withholds."""
+
+import dataclasses
+import itertools
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.units import format_size
+from vacate_monitors.verdict import Judgement, Verdict
+from vacate_stages.messages import VALUE_FILE
+from vacate_stages.transport import values
+
+from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
+from .._report import Report, Status
+
+Baselines = Sequence[DeviceBaseline]
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A job's value on disk, which nobody may read yet."""
+
+    folder: Path
+    temporary: bool = False
+
+
+@dataclass(frozen=True)
+class Published:
+    """A value that has passed the gate. Nothing else makes one of these."""
+
+    path: Path
+    temporary: bool
+
+    def open(self, report: Report) -> Any:
+        try:
+            return values.load_result(self.path, temporary=self.temporary)
+        except Exception as cause:
+            error = StageError(
+                f"stage {report.stage!r} finished, but its result cannot be unpickled here: "
+                f"{type(cause).__name__}: {cause}. Return plain data, or a path under vacate.output_dir()."
+            )
+            error.report = report
+            raise error from cause
+
+
+class Destination(Protocol):
+    """Where a front end keeps a finished stage's outputs. `baselines` are for verifying them again later."""
+
+    @property
+    def next_step(self) -> str:
+        """What the user does once withheld outputs' memory is free, such as "call it again"."""
+
+    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None: ...
+
+    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
+        """Keep the outputs out of sight, and say where."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    error: BaseException | None = None
+    output: Published | None = None
+    unreleased: str | None = None  # what is wrong with its memory, as a sentence
+    warnings: Sequence[str] = ()
+    timeline: dict[str, Any] | None = None
+
+    @classmethod
+    def never_ran(cls, name: str, error: BaseException) -> "Outcome":
+        return cls(Report(stage=name, status=Status.FAILED, error=_summary(error)), error)
+
+    def warn(self) -> None:
+        """Call it in the user's thread, where a filter may turn a warning into an exception."""
+        for text in self.warnings:
+            warnings.warn(f"vacate: {text}", RuntimeWarning, stacklevel=_users_level())
+
+
+class Gate:
+    def __init__(self, on_unreleased: str, destination: Destination) -> None:
+        self._lenient, self._destination = on_unreleased == "warn", destination
+
+    def lets_through(self, judgement: Judgement) -> bool:
+        return judgement.clear or self._lenient
+
+    def decide(
+        self, sealed: Sealed, report: Report, judgement: Judgement, baselines: Baselines, error: BaseException | None
+    ) -> Outcome:
+        """`error` is the stage's own failure, if it had one."""
+        unreleased = None if judgement.clear else _describe(report, judgement)
+        if error is not None:
+            if unreleased:
+                error.add_note(unreleased)
+            return _refused(report, Status.FAILED, error, unreleased)
+        try:
+            if not self.lets_through(judgement):
+                return self._withhold(sealed, report, baselines, unreleased or "")
+            self._destination.publish(sealed, report, baselines if unreleased else ())
+        except OSError as cause:
+            remedy = remedy_for(cause, "Free some space")
+            error = StageError(
+                f"stage {report.stage!r} finished, but its outputs could not be stored: {cause}. {remedy}."
+            )
+            error.__cause__ = cause
+            return _refused(report, Status.FAILED, error, unreleased)
+        notes = [f"{unreleased} Its outputs were published, as on_unreleased says."] if unreleased else []
+        return Outcome(report, None, Published(sealed.folder / VALUE_FILE, sealed.temporary), unreleased, notes)
+
+    def _withhold(self, sealed: Sealed, report: Report, baselines: Baselines, unreleased: str) -> Outcome:
+        report = dataclasses.replace(report, status=Status.WITHHELD, error=unreleased)
+        places = ", ".join(map(str, self._destination.withhold(sealed, report, baselines)))
+        error = MemoryNotReleasedError(
+            f"{unreleased}\nIts outputs were withheld{f' and kept in {places}' if places else ''}.\n"
+            f"Run `vacate status` to see what holds the memory, then {self._destination.next_step}. "
+            "on_unreleased='warn' hands outputs over regardless."
+        )
+        return _refused(report, Status.WITHHELD, error, unreleased)
+
+
+def _refused(report: Report, status: Status, error: BaseException, unreleased: str | None) -> Outcome:
+    report = dataclasses.replace(report, status=status, error=_summary(error))
+    if isinstance(error, VacateError) and error.report is None:
+        error.report = report
+    return Outcome(report, error, unreleased=unreleased)
+
+
+def _describe(report: Report, judgement: Judgement) -> str:
+    who = f"stage {report.stage!r}"
+    if judgement.verdict is Verdict.HELD:
+        what = format_size(judgement.held) if judgement.held else "its GPU memory"
+        return (
+            f"{who} exited, but {what} was still held after {report.seconds.release or 0:.1f} s: {judgement.evidence}."
+        )
+    return f"{who} exited, but the release of its GPU memory could not be verified: {judgement.evidence}."
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return type(error).__name__
+
+
+def _users_level() -> int:
+    ours = str(Path(__file__).parent.parent) + os.sep
+    frames = traceback.walk_stack(sys._getframe(1))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda pair: pair[0].f_code.co_filename.startswith(ours), frames))

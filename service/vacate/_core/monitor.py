@@ -1,0 +1,167 @@
+"""Follow a running tree's memory on a thread of its own: keep its peaks, and end it when it passes a budget.
+
+This thread never prints, logs or calls a hook, so nothing that the user's program does can hold it up.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from vacate_monitors.escapes import EscapeWatch
+from vacate_monitors.host import HostWatch
+from vacate_monitors.sampler import Sampler
+from vacate_monitors.watch import DeviceWatch
+from vacate_stages.messages import KilledProcess, Leaving
+from vacate_stages.process.tree import ProcessTree
+
+from .._leases.lease import Lease, Siblings
+from .._options import Options
+from .cancel import Cancel, Level
+from .release import Baseline
+
+
+@dataclass(frozen=True)
+class Breach:
+    option: str
+    budget: int
+    peak: int
+    processes: int
+    device: str | None = None  # its label
+    estimated: bool = False  # the peak is the device's rise
+
+
+class Monitor:
+    def __init__(
+        self,
+        tree: ProcessTree,
+        options: Options,
+        lease: Lease | None,
+        baseline: Baseline,
+        siblings: Siblings,
+        escapes: EscapeWatch,
+        cancel: Cancel,
+    ) -> None:
+        size = options.host_memory
+        self._host_budget = size.of(psutil.virtual_memory().total if size.is_share else 0) if size else None
+        host = HostWatch(tree.pids.worker, self._host_budget)
+        self.sampler = Sampler(tree.pids.supervisor, baseline.watches, host, escapes)
+        self.breach: Breach | None = None
+        self.failure: Exception | None = None  # of the monitoring itself
+        self._tree, self._lease, self._baseline, self._siblings, self._cancel = tree, lease, baseline, siblings, cancel
+        self._exact: dict[str, int] = {}
+        self._estimated: dict[str, int] = {}
+        self._shared: set[str] = set()  # devices whose rise may be partly another stage's
+        self._saw_the_end = False
+        self._looking, self._over = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def look_last(self, leaving: Leaving) -> None:
+        """Sample once more, while the worker waits to be let go."""
+        self._over.set()
+        with self._looking:
+            self.sampler.sample_last(leaving.loaded_cuda, leaving.contexts)
+            self._saw_the_end = True
+            # A worker that never touched a GPU has changed nothing that the lease file says.
+            self._review(tell_others=any(watch.facts.may_use_gpu for watch in self.sampler.gpus))
+
+    def stop(self) -> None:
+        """Call it once the tree is dead."""
+        self._over.set()
+        if self._thread.ident is not None:
+            self._thread.join()
+        if not self._saw_the_end:
+            self.sampler.sample_after_death()
+            self._adopt_escapes()
+
+    def _run(self) -> None:
+        while not self._over.wait(self.sampler.due - time.monotonic()):
+            with self._looking:
+                if self._over.is_set():
+                    return
+                try:
+                    self.sampler.sample()
+                    self._review(tell_others=True)
+                except Exception as error:  # a stage that cannot be watched must not run on
+                    self.failure = error
+            if self.breach or self.failure or self._cancel.level >= Level.STOP:
+                with contextlib.suppress(OSError):
+                    self._tree.stop()
+                return
+
+    def _adopt_escapes(self) -> None:
+        for watch in self.sampler.escaped_to:
+            if watch not in self._baseline.watches:
+                self._baseline.add(watch)
+
+    def _review(self, *, tell_others: bool) -> None:
+        self._tree.known = self.sampler.tree
+        self._adopt_escapes()
+        if self._lease and tell_others:
+            self._lease.update(self._baseline.watches)
+        for watch in self._baseline.watches:
+            self._review_gpu(watch)
+        host = self.sampler.host
+        if self._host_budget and host.peak and host.peak > self._host_budget:
+            self.breach = self.breach or Breach("host_memory", self._host_budget, host.peak, host.processes_at_peak)
+
+    def _review_gpu(self, watch: DeviceWatch) -> None:
+        uuid, use = watch.uuid, watch.use
+        if use is None or (watch.estimated and not watch.facts.may_use_gpu):
+            return
+        if watch.estimated and (uuid in self._shared or self._siblings.on([uuid]) != []):  # unknown is not none
+            self._shared.add(uuid)
+            return
+        peaks = self._estimated if watch.estimated else self._exact
+        peaks[uuid] = max(peaks.get(uuid, 0), use)
+        if self._lease and (budget := self._lease.budgets.get(uuid)) and use > budget:
+            count = watch.process_count or len(self.sampler.tree)
+            self.breach = self.breach or Breach("gpu_memory", budget, use, count, watch.facts.label, watch.estimated)
+
+    def gpu_peak(self) -> int | None:
+        """The most that the tree was seen to hold on any one device."""
+        peaks = [self._peak_on(watch) for watch in self._baseline.watches]
+        if not peaks or None in peaks:
+            return None
+        peak = max(filter(None, peaks), default=0)
+        return peak if peak or self._saw_the_end else None
+
+    def _peak_on(self, watch: DeviceWatch) -> int | None:
+        if watch.facts.sized:
+            return self._exact.get(watch.uuid)
+        if watch.facts.loaded_cuda is False and not watch.facts.listed:
+            return 0
+        if watch.use is None or watch.uuid in self._shared:
+            return None
+        return (self._estimated if watch.estimated else self._exact).get(watch.uuid)
+
+    def children_at_the_end(self) -> list[KilledProcess]:
+        alive = self.sampler.tree if self._saw_the_end else ()
+        return [KilledProcess(one.pid, one.name) for one in alive if one.pid != self._tree.pids.worker]
+
+    def strays(self, killed: Sequence[KilledProcess]) -> tuple[KilledProcess, ...]:
+        """What the stage left running. Some of it, such as a pool, dies with the worker and needs no signal."""
+        return tuple({one.pid: one for one in (*self.children_at_the_end(), *killed)}.values())
+
+    def timeline(self, began: float, capacities: dict[str, int | None]) -> dict[str, Any]:
+        """The tree's memory over time, as docs/formats.md describes it."""
+        gpus = {
+            watch.uuid: {
+                "label": watch.facts.label,
+                "capacity": capacities.get(watch.uuid),
+                "budget": self._lease.budgets.get(watch.uuid) if self._lease else None,
+                "processes": watch.most_processes,
+                "used": watch.used.points,
+            }
+            for watch in self._baseline.watches
+        }
+        host = {"budget": self._host_budget, "used": self.sampler.host.used.points}
+        return {"began": began, "gpus": gpus, "host": host}

@@ -1,0 +1,43 @@
+"""What a front end hands to the core: what to run, and who is asking."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vacate_monitors import drivers
+from vacate_stages.process.tree import ProcessTree
+
+from .._events import Emit
+from .._options import Options
+from .cancel import Cancel
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """What to run, and how. A command, a Beam bundle and a TFX component are each a function here."""
+
+    function: Callable[..., Any]
+    name: str
+    options: Options
+    descriptors: tuple[int, ...] = ()  # the worker gets copies of these
+    uses_terminal: bool = False  # its processes stay in the session of the caller's terminal
+    caps_frameworks: bool = True  # False leaves a budget to the watchdog alone, so frameworks behave as without one
+
+    @property
+    def who(self) -> str:
+        return f"stage {self.name!r}"
+
+    def with_options(self, **changes: Any) -> "StageSpec":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What a session needs from the front end that opens it."""
+
+    driver: drivers.Driver = field(default_factory=drivers.system)
+    cancel: Cancel = field(default_factory=Cancel)
+    emit: Emit = lambda kind, message: None
+    on_queued: Callable[[], None] = lambda: None  # called again and again while the stage waits for a device
+    on_start: Callable[[ProcessTree], None] = lambda tree: None

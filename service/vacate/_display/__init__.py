@@ -1,0 +1,1 @@
+"""Show text and tables to people, in a terminal or a page."""

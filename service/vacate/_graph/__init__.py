@@ -1,0 +1,1 @@
+"""Graphs of stages: their order, their resume keys, and the coordinator that runs them."""

@@ -1,0 +1,166 @@
+"""Run a graph: each node once, and none before all its inputs are published.
+
+Every running stage has a thread. Scheduling and the user's hook stay in the calling thread.
+"""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import itertools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from vacate_monitors import drivers
+
+from .._core import diagnosis, preloads
+from .._core.cancel import Cancel, Level
+from .._core.gate import Outcome
+from .._core.spec import Caller
+from .._errors import VacateError
+from .._events import Event, EventKind
+from .._report import Report, Result, Status
+from .._stage import Node
+from .._store.journal import Journal
+from .._store.workspace import Run, Workspace
+from .graph import Graph, Step, with_values
+from .tasks import Task, Tasks
+
+_LAST_EVENTS = {Status.WITHHELD: EventKind.WITHHELD, Status.FAILED: EventKind.FAILED, Status.SKIPPED: EventKind.SKIPPED}
+_STAGES_TO_WARM_UP = 20
+
+
+def run(
+    node: Any,
+    workspace: str | os.PathLike[str] = ".vacate",
+    resume: bool = False,
+    max_workers: int | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> Result[Any]:
+    """Run a node, or a list or dict of nodes, with all that they depend on.
+
+    The result's value has the shape of `node`. After a failure, running stages finish, the rest
+    are skipped, and the first failure is raised. With `resume`, stored results are reused.
+    """
+    if max_workers is not None and (type(max_workers) is not int or max_workers < 1):
+        raise ValueError(f"max_workers must be a whole number from 1 up, or None, not {max_workers!r}")
+    if on_event is not None and not callable(on_event):
+        raise TypeError(f"on_event must be a function that takes an Event, not {on_event!r}")
+    graph = Graph(node)
+    finals = sorted({graph.steps[final].name for final in graph.finals})
+    journal = Journal(place := Workspace(workspace), finals)
+    with contextlib.closing(Run(place, journal.folder)) as claims:
+        most = max_workers or max(4, len(os.sched_getaffinity(0)))
+        coordinator = _Coordinator(graph, journal, Tasks(graph, claims, resume, drivers.system()), most, on_event)
+        if not resume:
+            first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
+            preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
+        coordinator.run()
+        return Result(with_values(node, functools.cache(coordinator.value_of)), list(coordinator.reports.values()))
+
+
+class _Coordinator:
+    def __init__(
+        self, graph: Graph, journal: Journal, tasks: Tasks, most: int, on_event: Callable[[Event], object] | None
+    ) -> None:
+        self.reports: dict[Step, Report] = {}
+        self._graph, self._journal, self._tasks, self._most, self._on_event = graph, journal, tasks, most, on_event
+        self._cancel = Cancel()
+        self._missing = {step: len(step.inputs) for step in graph.steps.values()}
+        self._ready = collections.deque(step for step, missing in self._missing.items() if not missing)
+        self._running: dict[Step, tuple[threading.Thread, Task]] = {}
+        self._news: queue.SimpleQueue[tuple[Step, Event | Outcome]] = queue.SimpleQueue()
+        self._failure: BaseException | None = None
+
+    def run(self) -> None:
+        with self._cancel.deferring_signals():
+            try:
+                self._schedule()
+            finally:
+                if self._running:
+                    self._cancel.raise_to(Level.STOP)
+                for thread, _ in self._running.values():
+                    if thread.ident:
+                        thread.join()
+            for step in self._missing:
+                if step not in self.reports:
+                    self._finish(step, Outcome(Report(stage=step.name, status=Status.SKIPPED)), None)
+        if self._failure:
+            raise self._failure
+
+    def value_of(self, node: Node[Any]) -> Any:
+        return self._tasks.published[node].open(self.reports[self._graph.steps[node]])
+
+    def _schedule(self) -> None:
+        while True:
+            while self._ready and len(self._running) < self._most and not self._cancel.level and self._news.empty():
+                self._begin(self._ready.popleft())
+            if not self._running:
+                return
+            try:
+                step, news = self._news.get(timeout=0.2)  # a signal that another thread takes does not wake us
+            except queue.Empty:
+                continue
+            if isinstance(news, Event):
+                self._tell(news)
+            else:
+                thread, task = self._running.pop(step)
+                thread.join()
+                self._finish(step, news, task.attempt)
+
+    def _begin(self, step: Step) -> None:
+        try:
+            task = self._tasks.prepare(step)
+        except (VacateError, OSError) as cause:
+            error = (
+                diagnosis.of_system(step.call.spec, "could not start", cause) if isinstance(cause, OSError) else cause
+            )
+            self._finish(step, Outcome.never_ran(step.name, error), None)
+            return
+        self._tell(Event(kind=EventKind.QUEUED, stage=step.name, index=step.index, message=task.note))
+        work = functools.partial(contextvars.copy_context().run, self._work, step, task)
+        thread = threading.Thread(target=work, name=f"vacate-{step.name}")
+        self._running[step] = thread, task
+        thread.start()
+
+    def _work(self, step: Step, task: Task) -> None:
+        def emit(kind: EventKind, message: str) -> None:
+            self._news.put((step, Event(kind=kind, stage=step.name, index=step.index, message=message)))
+
+        try:
+            outcome = task.work(Caller(self._tasks.driver, self._cancel, emit))
+        except BaseException as error:
+            outcome = Outcome.never_ran(step.name, error)
+        self._news.put((step, outcome))
+
+    def _finish(self, step: Step, outcome: Outcome, attempt: str | None) -> None:
+        report = self.reports[step] = outcome.report
+        kind = _LAST_EVENTS.get(report.status, EventKind.PUBLISHED)
+        self._journal.keep(step.index, [source.index for source in step.inputs], report, outcome.timeline, attempt)
+        if outcome.error is not None:
+            self._fail(outcome.error, Level.SKIP)
+        elif outcome.output:
+            self._tasks.published[step.node] = outcome.output
+            for consumer in step.consumers:
+                self._missing[consumer] -= 1
+                if not self._missing[consumer]:
+                    self._ready.append(consumer)
+        self._tell(Event(kind=kind, stage=step.name, index=step.index, message=report.error or "", report=report))
+        try:
+            outcome.warn()
+        except Warning as error:
+            self._fail(error, Level.SKIP)
+
+    def _tell(self, event: Event) -> None:
+        try:
+            if self._on_event:
+                self._on_event(event)
+        except BaseException as error:
+            self._fail(error, Level.STOP)
+
+    def _fail(self, error: BaseException, level: Level) -> None:
+        self._failure = self._failure or error
+        self._cancel.raise_to(level)

@@ -1,0 +1,194 @@
+"""Hash values and code so that equal things hash alike in every process.
+
+Pickles will not do: they hold line numbers, identities, and sets in the order of one process's hashes.
+"""
+
+import dis
+import functools
+import hashlib
+import importlib.util
+import io
+import itertools
+import marshal
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from vacate_stages.preload import libraries
+from vacate_stages.transport.pickling import is_importable
+from vacate_stages.transport.values import MOVED_MODULES
+
+from .._stage import Stage, spec_of
+from . import sources
+
+_NUMBERS = frozenset({int, float, complex, bool, type(None), type(...)})
+_PLAIN = _NUMBERS | {str, bytes}
+_FIRST_HOMES = {now: first for first, now in MOVED_MODULES.items()}
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), threading.local, type(sys.stdout), io.TextIOWrapper)
+_CLASS_BOOKKEEPING = frozenset(
+    {"__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+)
+
+
+class DoubtError(Exception):
+    """Something has no fingerprint, so a stored result cannot be trusted. The text says what."""
+
+
+class Walker:
+    """Hashes data. The user's code that it meets is set aside in `code`, and every string in `texts`."""
+
+    def __init__(self, stand_in: Callable[[Any], str | None] = lambda _: None) -> None:
+        self.code: list[Any] = []
+        self.texts: list[str] = []
+        self._stand_in = stand_in
+
+    def digest(self, root: Any, ancestors: dict[int, tuple[int, Any]] | None = None) -> str:
+        seen = ancestors.copy() if ancestors else {}  # holds each object too, so that its id is not reused
+        hashed, todo = hashlib.sha256(), [root]
+        while todo:
+            value = todo.pop()
+            kind = type(value)
+            label: Any
+            if kind in _PLAIN:
+                label = value
+                if kind is str:
+                    self.texts.append(value)
+            elif id(value) in seen:
+                label = "again", seen[id(value)][0]
+            elif value is not root and (label := self._stand_in(value)) is not None:
+                label = "elsewhere", label
+            elif kind is pickle.PickleBuffer:
+                label = "buffer", hashlib.sha256(value.raw()).digest()
+            elif kind in (set, frozenset):
+                plain = set(map(type, value)) <= _PLAIN | {tuple}
+                context = None if plain else {**seen, id(value): (-1, value)}
+                label = kind.__name__, sorted(self.digest(member, context) for member in value)
+            else:
+                # Whether two equal, flat tuples are one object is the compiler's choice.
+                if kind is not tuple or not _PLAIN.issuperset(map(type, value)):
+                    seen[id(value)] = len(seen), value
+                label, parts = self._open(value)
+                if len(parts) > 1 and (kinds := set(map(type, parts))) <= _PLAIN:
+                    # The same bytes as one by one: marshal writes a list as five bytes, and then its items.
+                    hashed.update(marshal.dumps(label, 2) + marshal.dumps(parts, 2)[5:])
+                    self.texts += parts if kinds == {str} else [part for part in parts if type(part) is str]
+                    continue
+                todo += reversed(parts)
+            hashed.update(marshal.dumps(label, 2))  # later versions also record identities
+        return hashed.hexdigest()
+
+    def _open(self, value: Any) -> tuple[Any, list[Any]]:
+        kind = type(value)
+        if kind in (list, tuple):
+            if set(map(type, value)) <= _NUMBERS:
+                return (kind.__name__, value), []
+            return (kind.__name__, len(value)), list(value)
+        if kind is dict:
+            return ("dict", len(value)), list(itertools.chain.from_iterable(value.items()))
+        if kind is bytearray:
+            return ("bytearray", value), []
+        if issubclass(kind, os.PathLike) and not libraries.is_users_definition(kind):
+            return "path", [os.fsdecode(value)]
+        if issubclass(kind, FunctionType | type | ModuleType):
+            return self._open_code(value)
+        if kind is Stage:
+            spec = spec_of(value)
+            return "stage", [spec.function, dict(spec.options.env), spec.options.version]
+        if (wrapped := libraries.vars_of(value).get("__wrapped__")) and not libraries.is_users_definition(kind):
+            return "wrapper", [kind, wrapped]  # tf.function, jax.jit, functools.cache
+        return ("stateless", []) if isinstance(value, _STATELESS) else _reduced(value)
+
+    def _open_code(self, value: Any) -> tuple[Any, list[Any]]:
+        self.code.append(value)
+        return "code", []
+
+
+class CodeWalker(Walker):
+    """Hashes code, with the helpers and constants that it uses."""
+
+    def _open(self, value: Any) -> tuple[Any, list[Any]]:
+        if type(value) is not CodeType:
+            return super()._open(value)
+        shape = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
+        names = value.co_names, value.co_varnames, value.co_freevars
+        return (value.co_code, value.co_exceptiontable, shape, names), list(value.co_consts)
+
+    def _open_code(self, value: Any) -> tuple[Any, list[Any]]:
+        if isinstance(value, ModuleType):  # we cannot tell which parts of it are used
+            return _module_label(value, [sources.EVERYTHING]), []
+        module, name = str(value.__module__), value.__qualname__
+        if not libraries.is_users_definition(value):
+            made_by_a_call = isinstance(value, FunctionType) and "<locals>" in name
+            parts = [*libraries.closure_values(value), value.__defaults__] if made_by_a_call else []
+            return (_FIRST_HOMES.get(module, module), name, sources.stamp(module)), parts
+        home = sys.modules.get(module)
+        label = name, _module_label(home, [name.partition(".")[0]]) if home and "<locals>" not in name else None
+        if isinstance(value, FunctionType):
+            return label, _function_parts(value)
+        members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_BOOKKEEPING)
+        return label, [type(value), value.__bases__, dict(members)]
+
+
+def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:
+    if not libraries.is_users(module):
+        return f"{module.__name__} {sources.stamp(module.__name__, names)}"
+    if is_importable(module):
+        return sources.digest(module.__name__, names)
+    if sources.EVERYTHING in names:
+        raise DoubtError(f"it uses the module {module.__name__} as a whole, and that has no source to read")
+    return None  # it travels by value, so what is in memory is what runs
+
+
+def _function_parts(function: FunctionType) -> list[Any]:
+    used, imports, attributes = _references(function.__code__)
+    namespace = function.__globals__
+    parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
+    todo: list[Any] = [*libraries.closure_values(function), *(namespace[name] for name in used if name in namespace)]
+    wanted = [sources.EVERYTHING] if sources.DYNAMIC & attributes else sorted(attributes)
+    entered: set[int] = set()
+    for value in todo:
+        if not issubclass(type(value), ModuleType):
+            parts.append(value)
+        elif id(value) not in entered:
+            entered.add(id(value))
+            parts.append(_module_label(value, wanted if is_importable(value) else ()))
+            if libraries.is_users(value):
+                todo += [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
+    for level, name in imports:
+        module = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
+        parts.append(sources.digest(module, wanted, attributes))
+    return parts
+
+
+@functools.lru_cache(maxsize=1024)
+def _references(code: CodeType) -> tuple[list[str], list[tuple[int, str]], frozenset[str]]:
+    """The globals that code reads, the modules that it imports, and every name in it."""
+    used, imports = set(), set()
+    names: set[str] = set()
+    for part in libraries.nested_code(code):
+        names.update(part.co_names)
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval != "__name__":
+                used.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                imports.add((steps[at - 2].argval, step.argval))
+    return sorted(used), sorted(imports), frozenset(names)
+
+
+def _reduced(value: Any) -> tuple[Any, list[Any]]:
+    reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
+    try:
+        reduction = reduce(value) if reduce else value.__reduce_ex__(5)
+    except Exception as error:
+        raise DoubtError(f"it uses a {type(value).__name__}, which cannot be compared with an earlier one") from error
+    if isinstance(reduction, str):
+        return ("global", reduction), []
+    make, args, state, items, pairs = (*reduction, None, None, None)[:5]
+    return "object", [make, args, state, list(items or ()), list(pairs or ())]

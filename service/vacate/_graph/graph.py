@@ -1,0 +1,144 @@
+"""Put a graph's nodes in order, without recursion and without copying anything.
+
+A container is searched for nodes once, however many nodes it is bound to.
+"""
+
+import collections
+import copy
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from vacate_stages.transport.values import LARGE
+
+from .._stage import BoundCall, Node, call_of
+
+_CONTAINERS = (list, tuple, dict)
+_MANY = 100
+_SCALARS = frozenset({int, float, complex, bool, type(None)})
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    node: Node[Any]
+    inputs: list["Step"]
+    index: int
+    slot: str  # the stage's name, and which of the nodes of that name this is
+    consumers: list["Step"] = field(default_factory=list, repr=False)
+
+    @property
+    def call(self) -> BoundCall:
+        return call_of(self.node)
+
+    @property
+    def name(self) -> str:
+        return self.call.spec.name
+
+    def __repr__(self) -> str:
+        return f"<Step {self.slot}>"
+
+
+class Graph:
+    def __init__(self, target: Any) -> None:
+        self.steps: dict[Node[Any], Step] = {}  # each after its inputs
+        self.shared: dict[int, Any] = {}  # by id, the constants that several nodes use
+        self._first_user: dict[int, object] = {}
+        self._without_nodes: set[int] = set()
+        self._named: collections.Counter[str] = collections.Counter()
+        self.finals = self._nodes_in([target], None)
+        if not self.finals:
+            given = (
+                "a stage; call its .bind(...)" if hasattr(target, "bind") else f"a {type(target).__name__} with none"
+            )
+            raise TypeError(f"vacate.run needs a node, or a list or dict of nodes, and was given {given}")
+        for final in self.finals:
+            self._add(final)
+        self._first_user.clear()
+
+    def is_constant(self, argument: object) -> bool:
+        return not isinstance(argument, (Node, *_CONTAINERS)) or id(argument) in self._without_nodes
+
+    def _add(self, root: Node[Any]) -> None:
+        path: dict[Node[Any], tuple[list[Node[Any]], Iterator[Node[Any]]]] = {}
+
+        def enter(node: Node[Any]) -> None:
+            if node in path:
+                raise ValueError(
+                    f"{node!r} depends on itself: a list or dict that was bound to it got that node later. "
+                    "Arguments are held by reference, so bind a copy."
+                )
+            spec, args, kwargs = call_of(node)
+            inputs = self._nodes_in([spec.function, *args, *kwargs.values()], node)
+            path[node] = inputs, iter(inputs)
+            stack.append(node)
+
+        stack: list[Node[Any]] = []
+        if root not in self.steps:
+            enter(root)
+        while stack:
+            inputs, unvisited = path[stack[-1]]
+            if following := next((one for one in unvisited if one not in self.steps), None):
+                enter(following)
+                continue
+            del path[node := stack.pop()]
+            name = call_of(node).spec.name
+            step = Step(node, [self.steps[one] for one in inputs], len(self.steps), f"{name}#{self._named[name]}")
+            self._named[name] += 1
+            self.steps[node] = step
+            for source in step.inputs:
+                source.consumers.append(step)
+
+    def _nodes_in(self, arguments: list[Any], user: object) -> list[Node[Any]]:
+        nodes: dict[Node[Any], None] = {}
+        owners: dict[int, list[int]] = {id(arguments): []}
+        with_nodes: list[int] = []
+        todo: collections.deque[Any] = collections.deque([arguments])
+        while todo:
+            container = todo.popleft()
+            items = _items(container)
+            if _is_flat(items):
+                continue
+            for item in items:
+                kind = type(item)
+                if kind in _SCALARS or (kind in (str, bytes) and len(item) < LARGE):
+                    continue
+                if kind is Node:
+                    nodes[item] = None
+                    with_nodes.append(id(container))
+                elif issubclass(kind, _CONTAINERS) and id(item) not in self._without_nodes:
+                    if id(item) not in owners:
+                        todo.append(item)
+                    owners.setdefault(id(item), []).append(id(container))
+                    self._first_user[id(item)] = user
+                elif self._first_user.setdefault(id(item), user) is not user:
+                    self.shared[id(item)] = item
+        while with_nodes:
+            with_nodes += owners.pop(with_nodes.pop(), ())
+        owners.pop(id(arguments), None)
+        self._without_nodes.update(owners)
+        return list(nodes)
+
+
+def _is_flat(items: Collection[Any]) -> bool:
+    """Whether these are many small texts or numbers. A loop in Python would take longer than pickling them."""
+    if len(items) < _MANY:
+        return False
+    kinds = set(map(type, items))
+    return kinds <= _SCALARS or (kinds <= {str, bytes} and max(map(len, items)) < LARGE)
+
+
+def _items(container: Any) -> Collection[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def with_values(target: Any, value_of: Callable[[Node[Any]], Any]) -> Any:
+    """`target` in its own shape, with each node replaced by its value."""
+    if isinstance(target, Node):
+        return value_of(target)
+    if isinstance(target, dict):
+        filled = copy.copy(target)
+        filled.update({key: with_values(item, value_of) for key, item in target.items()})
+        return filled
+    if isinstance(target, list | tuple):
+        return getattr(type(target), "_make", type(target))([with_values(item, value_of) for item in target])
+    return target

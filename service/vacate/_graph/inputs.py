@@ -1,0 +1,108 @@
+"""Fingerprint the files behind arguments that name a file, a folder or a glob, also as a URL."""
+
+import glob
+import hashlib
+import operator
+import os
+import re
+import stat
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+
+from .fingerprint import DoubtError
+
+MOST_FILES = 100_000
+_LONGEST_PATH = 4096
+_FEW_TEXTS = 50  # for which asking the file system costs less than listing folders
+_HEAD = 2
+_HEAD_OF = operator.itemgetter(slice(_HEAD))
+_MAGIC = re.compile(r"[*?[]")
+_WILDCARDS = re.compile(r"\[.[^]]*\]+|[*?[\]]")
+_LOCAL = re.compile(r"(?:file|local):(?://(?:localhost)?)?(?=/)|(?:file|local)://|sqlite:///", re.IGNORECASE)
+_REMOTE = re.compile(
+    r"(gs|gcs|s3[an]?|r2|oss|cos|(web)?hdfs|viewfs|abfss?|wasbs?|adl|azfs|az|dbfs|hf|s?ftp|smb)://", re.IGNORECASE
+)
+
+
+def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
+    """The files' fingerprint, and the attempts in `workspace` that any of them lie in.
+
+    A file's change time is covered, which no program can set back, so contents need not be read.
+    """
+    hashed, count, folders = hashlib.sha256(), 0, set()
+    todo = sorted({os.path.abspath(path) for text in _plausible(texts) for path in _matches(text)})
+    attempts = f"{workspace / 'attempts'}{os.sep}"
+    referred = {path.removeprefix(attempts).partition(os.sep)[0] for path in todo if path.startswith(attempts)}
+    while todo:
+        path = todo.pop()
+        if (count := count + 1) > MOST_FILES:
+            raise DoubtError(f"its arguments name more than {MOST_FILES:,} files, too many to check")
+        try:
+            status = os.stat(path)
+            if not stat.S_ISDIR(status.st_mode):
+                hashed.update(repr((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+            elif (status.st_dev, status.st_ino) not in folders and path != str(workspace):
+                folders.add((status.st_dev, status.st_ino))
+                todo += [os.path.join(path, name) for name in sorted(os.listdir(path)) if name != "__pycache__"]
+        except OSError:
+            hashed.update(repr(path).encode())
+    return hashed.hexdigest(), referred
+
+
+def _plausible(texts: Sequence[str]) -> set[str]:
+    """Leave out, without asking the file system about each, the texts that cannot name a file."""
+    if len(texts) <= _FEW_TEXTS:
+        return set(texts)
+    try:
+        here, root = _Listing("."), _Listing("/")
+    except OSError:
+        return set(texts)
+    heads = {head for head in set(map(_HEAD_OF, texts)) if head.startswith(("/", "~", ".")) or here.may_start(head)}
+    found = {text for text in texts if text[:_HEAD] in heads or ":/" in text}
+    return {
+        text
+        for text in found
+        if text.startswith(("~", ".")) or ":/" in text or (root if text.startswith("/") else here).may_hold(text)
+    }
+
+
+class _Listing:
+    """A folder's names. Letter case is ignored, since some file systems do so."""
+
+    def __init__(self, folder: str) -> None:
+        self._names = {name.casefold() for name in os.listdir(folder)}
+        self._heads = {name[:length] for name in self._names for length in range(1, _HEAD + 1)}
+        self._joined = "/".join(self._names)
+
+    def may_start(self, head: str) -> bool:
+        literal = re.split(r"[*?[/]", head)[0].casefold()[:_HEAD]
+        return not literal or literal in self._heads
+
+    def may_hold(self, path: str) -> bool:
+        first = path.lstrip("/").partition("/")[0].casefold()
+        if first in self._names or first.startswith("."):
+            return True
+        return bool(_MAGIC.search(first)) and all(part in self._joined for part in _WILDCARDS.split(first))
+
+
+def _matches(text: str) -> list[str]:
+    address = text.rpartition("::")[2]  # fsspec puts archives and caches before the address, as in zip://a::file://b
+    if _REMOTE.match(address):
+        raise DoubtError("it reads remote files, which cannot be checked for changes")
+    if scheme := _LOCAL.match(address):  # some readers decode a URL's escapes, and others do not
+        path = address[scheme.end() :]
+        return [found for one in {path, urllib.parse.unquote(path)} for found in _files_at(one)]
+    return _files_at(text)
+
+
+def _files_at(text: str) -> list[str]:
+    # Slashes alone are a separator, not a wish to read the whole machine.
+    if not text.strip("/*") or len(text) > _LONGEST_PATH or "\0" in text or "\n" in text:
+        return glob.glob(text) if text == "*" else []
+    try:
+        if os.path.lexists(path := os.path.expanduser(text)):
+            return [path]
+        return glob.glob(path, recursive=True) if _MAGIC.search(path) else []
+    except (ValueError, re.error):
+        return []

@@ -1,0 +1,111 @@
+"""The resume key: everything that a stored result depends on. When in doubt, nothing matches."""
+
+import collections
+import hashlib
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .._stage import Node
+from . import inputs, sources
+from .fingerprint import CodeWalker, DoubtError, Walker
+from .graph import Graph, Step
+
+_CHANGES = {
+    "upstream": "a stage that it depends on ran again",
+    "code": "its code, or a helper or constant that it uses, changed",
+    "arguments": "its arguments changed",
+    "files": "its input files changed",
+    "env": "its env changed",
+    "version": "its version changed",
+}
+
+
+@dataclass(frozen=True)
+class Key:
+    id: str
+    parts: dict[str, str]
+    refers: list[str]  # the attempts that its result may point into
+    doubt: str | None = None
+
+    def why_not(self, earlier: Mapping[str, str]) -> str:
+        changes = [text for part, text in _CHANGES.items() if earlier.get(part) != self.parts.get(part)]
+        return self.doubt or ", and ".join(changes) or "no result of it is stored"
+
+
+@dataclass(frozen=True)
+class _Data:
+    digest: str
+    code: list[Any]
+    files: str
+    refers: set[str]
+
+
+class Keys:
+    def __init__(self, graph: Graph, workspace: Path) -> None:
+        self._graph, self._workspace = graph, workspace
+        self._shared: dict[int, _Data] = {}
+        self._code: dict[int, tuple[str, Any]] = {}
+        self._given_out: collections.Counter[str] = collections.Counter()
+        sources.forget_locations()
+
+    def of(self, step: Step, upstream: list[str]) -> Key:
+        """`upstream` names the attempt behind each of the step's inputs."""
+        spec, args, kwargs = step.call
+        function, options = spec.function, spec.options
+        defaults = getattr(function, "__defaults__", None), getattr(function, "__kwdefaults__", None)
+        try:
+            data = self._data([function, args, kwargs, defaults], step)
+            parts = {
+                "upstream": _hash(upstream),
+                "code": _hash([self._code_digest(one) for one in data.code]),
+                "arguments": data.digest,
+                "files": data.files,
+                "env": _hash(sorted(options.env.items())),
+                "version": _hash(options.version),
+            }
+        except Exception as error:
+            doubt = str(error) if isinstance(error, DoubtError) else f"it could not be fingerprinted ({error!r})"
+            return Key(uuid.uuid4().hex, {}, upstream, doubt)
+        # Equal nodes of one graph each run, and may each give another result.
+        alike = _hash([step.name, parts])
+        self._given_out[alike] += 1
+        return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}))
+
+    def _data(self, value: Any, step: Step | None) -> _Data:
+        positions = {source.node: position for position, source in enumerate(step.inputs)} if step else {}
+        constants: list[_Data] = []
+        # Each argument is hashed by itself, so that a key stays the same when another node comes to share one.
+        given = [step.call.spec.function, *step.call.args, *step.call.kwargs.values()] if step else []
+        arguments = {id(one) for one in given if self._graph.is_constant(one)}
+
+        def stand_in(part: Any) -> str | None:
+            if type(part) is Node and part in positions:
+                return f"input {positions[part]}"
+            if step is None or (id(part) not in self._graph.shared and id(part) not in arguments):
+                return None
+            constants.append(constant := self._shared.get(id(part)) or self._data(part, None))
+            if id(part) in self._graph.shared:
+                self._shared[id(part)] = constant
+            return constant.digest
+
+        walker = Walker(stand_in)
+        digest = walker.digest(value)
+        files, refers = inputs.digest(walker.texts, self._workspace)
+        return _Data(
+            digest,
+            [*walker.code, *(one for constant in constants for one in constant.code)],
+            _hash([files, *(constant.files for constant in constants)]),
+            refers.union(*(constant.refers for constant in constants)),
+        )
+
+    def _code_digest(self, code: Any) -> str:
+        if id(code) not in self._code:
+            self._code[id(code)] = CodeWalker().digest(code), code
+        return self._code[id(code)][0]
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

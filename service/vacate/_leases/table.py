@@ -1,0 +1,156 @@
+"""The lease files in the runtime folder. A lease lives while somebody holds its file's flock."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from vacate_stages.process.descriptors import Private
+
+from .._errors import WorkspaceError
+from .._store import upkeep
+from .._store.files import from_json, to_json
+from . import anchors, runtime
+from .records import Record
+
+_LARGEST_FILE = 1 << 20
+
+
+class UnknownError(WorkspaceError):
+    """Not all the leases can be known just now. Trying again may help."""
+
+
+class Table:
+    """The leases of every process that shares the runtime folder."""
+
+    def __init__(self) -> None:
+        self.root = runtime.folder()
+        self.folder = self.root / "leases"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held for every read and write, and never across a call to the driver."""
+        runtime.subfolder("leases", self.root)
+        try:
+            with contextlib.closing(Private(lambda: os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY))) as folder:
+                if not runtime.lock_soon(folder.fd, fcntl.LOCK_EX):
+                    raise UnknownError("another process keeps the leases locked, and may be suspended")
+                yield
+        except FileNotFoundError as error:
+            raise UnknownError("the runtime folder has just been deleted") from error
+        except OSError as error:
+            raise runtime.unusable(error) from error
+
+    def read(self, *, tidy: bool = True) -> list[Record]:
+        """Raises UnknownError if a live lease is damaged or gone. With `tidy`, leases that are over are removed."""
+        found = []
+        for name in os.listdir(self.folder) if tidy or self.folder.exists() else ():
+            record, alive = _read_one(self.folder / name)
+            if alive and record is None:  # without the lock, its owner may have been writing it
+                record, alive = _read_one(self.folder / name)
+            if record and (alive or record.baselines):
+                found.append(record)
+            elif alive:
+                raise UnknownError(f"the lease {self.folder / name} is in use and cannot be read")
+            elif tidy and alive is not None:
+                self.remove(name.removesuffix(".json"))
+        if tidy and anchors.any_besides(self.root, (record.id for record in found)):
+            raise UnknownError("a lease in use has lost its file, and its holder has yet to restore it")
+        return found
+
+    def snapshot(self) -> list[Record]:
+        with self.locked():
+            return self.read()
+
+    def observe(self) -> list[Record]:
+        """The leases, for an observer: nothing is made, removed or waited for. Raises OSError or UnknownError."""
+        return self.read(tidy=False)
+
+    def remove(self, lease: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / f"{lease}.json").unlink()
+
+
+class LeaseFile:
+    """Our own lease's file. Write it with the table locked."""
+
+    def __init__(self, table: Table, lease: str) -> None:
+        self._table, self._lease, self._path = table, lease, table.folder / f"{lease}.json"
+        self._file: Private | None = None
+        self._anchor: anchors.Anchor | None = None
+        self._text = b""
+
+    def descriptors(self) -> list[int]:
+        """The lease lives for as long as any process has these open."""
+        return [one.fd for one in (self._file, self._anchor and self._anchor.file) if one]
+
+    def write(self, record: Record) -> None:
+        if self._file is None or not self._is_in_place():
+            self._create()
+        assert self._file
+        self._text = to_json(record).encode()
+        os.pwrite(self._file.fd, self._text, 0)
+        os.ftruncate(self._file.fd, len(self._text))
+
+    def is_sound(self) -> bool:
+        """Whether it is still as we wrote it, and too young for a cleaner."""
+        if self._file is None or not self._is_in_place():
+            return False
+        fresh = time.time() - os.fstat(self._file.fd).st_mtime < upkeep.STALE_SECONDS
+        return fresh and os.pread(self._file.fd, len(self._text) + 1, 0) == self._text
+
+    def close(self, *, remove: bool) -> None:
+        if self._anchor:
+            self._anchor.close(unlock=remove)  # first, or a reader could take this lease for a lost one
+        if self._file:
+            if remove:
+                self._table.remove(self._lease)
+            # Close, never unlock: the supervisor shares this lock for as long as the tree lives.
+            self._file.close()
+
+    def _is_in_place(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return self._file is not None and os.path.samestat(os.fstat(self._file.fd), os.lstat(self._path))
+        return False
+
+    def _create(self) -> None:
+        if self._file:
+            self._table.remove(self._lease)
+        file = Private(lambda: os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+        lost, self._file = self._file, file
+        os.fchmod(file.fd, 0o644)
+        fcntl.flock(file.fd, fcntl.LOCK_EX)
+        self._anchor = self._anchor or anchors.Anchor(self._table.root, self._lease)
+        if lost:  # the same number, since it may be on its way to a supervisor
+            os.dup2(file.fd, lost.fd, inheritable=False)
+            file.close()
+            lost.note_replaced()
+            self._file = lost
+
+
+def _read_one(path: Path) -> tuple[Record | None, bool | None]:
+    """The record if it is sound, and whether its lease is alive; None for that if the file is no lease."""
+    try:
+        if path.suffix != ".json" or not stat.S_ISREG(path.lstat().st_mode):
+            return None, None
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (FileNotFoundError, PermissionError):  # if it is a live lease all the same, its anchor shows that
+        return None, None
+    try:
+        status = os.fstat(fd)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(fd, fcntl.LOCK_UN)
+            alive = False
+        except BlockingIOError:
+            alive = True
+        record = from_json(os.pread(fd, min(status.st_size + 4096, _LARGEST_FILE), 0), Record)
+    finally:
+        os.close(fd)
+    if record is None or record.id != path.stem:
+        return None, alive
+    record.alive, record.silent_for = alive, time.time() - status.st_mtime
+    return record, alive

@@ -1,0 +1,47 @@
+"""Small rules for what vacate stores: safe names, writes that are whole or absent, and reads that are checked."""
+
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class Versioned(msgspec.Struct):
+    """All that is known of a stored record before its format is."""
+
+    format: Any
+
+
+def unique_name(stage: str) -> str:
+    """A file name that people can recognise, whatever the stage is called."""
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', stage).strip('_-')[:40] or 'stage'}-{uuid.uuid4().hex[:12]}"
+
+
+def to_json(content: Any, **layout: Any) -> str:
+    # The standard library does the text, since msgspec refuses the lone surrogates that file names can have.
+    return json.dumps(msgspec.to_builtins(content), **layout)
+
+
+def from_json(text: bytes, kind: type[T]) -> T | None:
+    """The record, or None if the text is damaged or does not have the fields and types of `kind`."""
+    try:
+        return msgspec.convert(json.loads(text), kind)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
+
+
+def write_json(path: Path, content: Any, *, readable: bool = False) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        text = to_json(content, indent=2, sort_keys=True) + "\n" if readable else to_json(content)
+        draft.write_text(text, encoding="utf-8")
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise

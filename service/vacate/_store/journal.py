@@ -1,0 +1,97 @@
+"""A run's record: each stage's report and timeline, one line each, in the order they ended."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .._errors import WorkspaceError
+from .._events import log
+from .._report import Report, report_from_dict
+from .files import to_json, write_json
+from .workspace import FORMAT, RunHeader, Workspace
+
+_REPORTS_FILE = "reports.jsonl"
+
+
+Timeline = dict[str, Any]
+
+
+class _Line(msgspec.Struct):
+    format: int
+    index: int
+    inputs: list[int]
+    attempt: str | None
+    ended: float
+    report: dict[str, Any]
+    timeline: Timeline | None
+
+    def __post_init__(self) -> None:
+        report_from_dict(self.report)
+
+
+@dataclass(frozen=True)
+class Entry:
+    index: int
+    inputs: list[int]
+    ended: float
+    report: Report
+    timeline: Timeline | None
+
+
+class Journal:
+    def __init__(self, workspace: Workspace, finals: list[str]) -> None:
+        name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+        self.folder = workspace.root / "runs" / name
+        self._latest: dict[str, int] = {}
+        self._count = 0
+        try:
+            self.folder.mkdir()
+            write_json(self.folder / "run.json", RunHeader(FORMAT, time.time(), finals))
+        except OSError as error:
+            raise WorkspaceError(f"the workspace {workspace.root} cannot be written: {error}.") from error
+
+    def keep(
+        self, index: int, inputs: list[int], report: Report, timeline: Timeline | None, attempt: str | None = None
+    ) -> None:
+        line = _Line(FORMAT, index, inputs, attempt, time.time(), report.to_dict(), timeline)
+        try:
+            with (self.folder / _REPORTS_FILE).open("a", encoding="utf-8") as file:
+                file.write(to_json(line) + "\n")
+        except OSError as error:
+            log.warning("vacate: the report of stage %r could not be stored: %s", report.stage, error)
+
+    def keep_by_name(self, node: str, upstream: Sequence[str], report: Report, timeline: Timeline | None) -> None:
+        """For another orchestrator's graph, whose nodes have names and are not known in advance."""
+        self.keep(self._count, [self._latest[name] for name in upstream if name in self._latest], report, timeline)
+        self._latest[node], self._count = self._count, self._count + 1
+
+
+def find_run(workspace: Workspace, name: str | None) -> Path:
+    """The folder of the run whose name starts with `name`; by default, of the latest."""
+    runs = {
+        folder: run
+        for folder in (workspace.root / "runs").glob("*/")
+        if (run := workspace.read(folder / "run.json", RunHeader))
+    }
+    newest_first = sorted(runs, key=lambda folder: -runs[folder].began)
+    matches = [folder for folder in newest_first if folder.name.startswith(Path(name or "").name)]
+    if not matches or (name and len(matches) > 1):
+        problem = f"{len(matches)} runs match {name!r}" if runs else "there is no run yet"
+        some = ", ".join(folder.name for folder in (matches or newest_first)[:5])
+        raise WorkspaceError(f"{problem} in {workspace.root}." + (f" The latest are {some}." if some else ""))
+    return matches[0]
+
+
+def entries_of(workspace: Workspace, folder: Path) -> tuple[list[Entry], int]:
+    """A run's entries, and the number of damaged lines, such as a killed run can leave."""
+    path = folder / _REPORTS_FILE
+    lines = [workspace.parse(text, path, _Line) for text in (path.read_bytes().splitlines() if path.exists() else ())]
+    found = [
+        Entry(one.index, one.inputs, one.ended, report_from_dict(one.report), one.timeline) for one in lines if one
+    ]
+    return found, len(lines) - len(found)

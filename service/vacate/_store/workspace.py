@@ -1,0 +1,174 @@
+"""The folder that keeps runs and their outputs. docs/formats.md describes what is in it.
+
+An attempt's folder is never renamed. Its outputs count only once a manifest in ``published``
+names it, and that is one atomic write.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_stages.process.descriptors import Private
+
+from .._errors import WorkspaceError, remedy_for
+from .._report import report_from_dict
+from .files import Versioned, from_json, unique_name, write_json
+
+T = TypeVar("T")
+
+FORMAT = 1
+REFERS_FILE = "refers.json"
+Shelf = Literal["published", "withheld"]
+SHELVES: tuple[Shelf, ...] = ("withheld", "published")  # for one key, a withheld attempt is the newer
+
+
+class Manifest(msgspec.Struct):
+    format: int
+    key: str
+    slot: str
+    parts: dict[str, str]
+    attempt: str
+    files: dict[str, list[int]]  # size and modification time, by path within the attempt's folder
+    report: dict[str, Any]
+    baselines: list[DeviceBaseline]
+
+    def __post_init__(self) -> None:
+        report_from_dict(self.report)
+
+
+class RunHeader(msgspec.Struct):
+    format: int
+    began: float
+    finals: list[str]  # the names of its final stages
+
+
+class _Refers(msgspec.Struct):
+    format: int
+    attempts: list[str]
+
+
+class Workspace:
+    def __init__(self, root: str | os.PathLike[str], *, create: bool = True) -> None:
+        self.root = Path(os.path.abspath(root))
+        marker = self.root / "workspace.json"
+        if not create and not marker.exists():
+            raise WorkspaceError(f"{self.root} is not a vacate workspace. Name one with --workspace.")
+        try:
+            if self.read(marker, Versioned) is None:
+                if not self.root.exists():
+                    self.root.mkdir(parents=True, exist_ok=True)
+                    (self.root / ".gitignore").write_text("*\n")
+                self._refuse_a_strangers_folders()
+                write_json(marker, Versioned(FORMAT))
+            for name in ("attempts", "runs", *SHELVES) if create else ():
+                (self.root / name).mkdir(exist_ok=True)
+        except OSError as error:
+            remedy = remedy_for(error, "Choose another")
+            raise WorkspaceError(f"the workspace {self.root} cannot be used: {error}. {remedy}.") from error
+
+    def _refuse_a_strangers_folders(self) -> None:
+        """`vacate gc` empties these, so they must be ours from the start."""
+        taken = [name for name in ("attempts", "runs", *SHELVES) if (self.root / name).exists()]
+        if taken and not (self.root / "workspace.json").exists():
+            raise WorkspaceError(f"{self.root} is no workspace, and already has a folder {taken[0]!r}. Choose another.")
+
+    def read(self, path: Path, kind: type[T]) -> T | None:
+        """A stored record, or None if it is missing or damaged. An unknown format is an error."""
+        try:
+            return self.parse(path.read_bytes(), path, kind)
+        except FileNotFoundError:
+            return None
+
+    def parse(self, text: bytes, path: Path, kind: type[T]) -> T | None:
+        record = from_json(text, kind)
+        stored: Any = record or from_json(text, Versioned)
+        if stored and stored.format != FORMAT:
+            raise WorkspaceError(
+                f"{path} has format {stored.format!r}, and this vacate reads format {FORMAT}. "
+                "Upgrade vacate, or use another workspace."
+            )
+        return record
+
+    @contextlib.contextmanager
+    def locked(self, *, alone: bool = False) -> Iterator[None]:
+        """Runs share this while they claim an attempt; `vacate gc` has it alone."""
+        with contextlib.closing(Private(lambda: os.open(self.root / "workspace.json", os.O_RDWR))) as file:
+            fcntl.flock(file.fd, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            yield
+
+    def folder(self, attempt: str) -> Path:
+        return self.root / "attempts" / attempt
+
+    def manifest_path(self, shelf: Shelf, key: str) -> Path:
+        return self.root / shelf / f"{key}.json"
+
+    def manifests(self) -> list[tuple[Path, Manifest]]:
+        """Every sound manifest, the one that was used longest ago first."""
+        found = []
+        for path in (path for shelf in SHELVES for path in (self.root / shelf).glob("*.json")):
+            with contextlib.suppress(FileNotFoundError):
+                if manifest := self.read(path, Manifest):
+                    found.append((path.stat().st_mtime_ns, path, manifest))
+        return [(path, manifest) for _, path, manifest in sorted(found, key=lambda entry: entry[:2])]
+
+    def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
+        write_json(self.manifest_path(shelf, manifest.key), manifest)
+        if shelf == "published":
+            self.manifest_path("withheld", manifest.key).unlink(missing_ok=True)
+
+    def refers(self, attempt: str) -> list[str]:
+        """The attempts that this one's result may point into."""
+        stored = self.read(self.folder(attempt) / REFERS_FILE, _Refers)
+        return stored.attempts if stored else []
+
+    def files(self, attempt: str) -> dict[str, list[int]]:
+        folder, found = self.folder(attempt), {}
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                status = os.lstat(path := os.path.join(parent, name))
+                found[os.path.relpath(path, folder)] = [status.st_size, status.st_mtime_ns]
+        return found
+
+    def is_whole(self, manifest: Manifest) -> bool:
+        """Whether every file is as it was published, and where the value's paths expect it."""
+        output_dir = manifest.report["output_dir"]
+        if output_dir and os.path.realpath(Path(output_dir).parent) != os.path.realpath(self.folder(manifest.attempt)):
+            return False
+        now = self.files(manifest.attempt)
+        return bool(manifest.files) and all(now.get(name) == state for name, state in manifest.files.items())
+
+
+class Run:
+    """One call of `vacate.run`. While it is open, nothing that it has claimed is collected."""
+
+    def __init__(self, workspace: Workspace, folder: Path) -> None:
+        self.workspace, self.folder = workspace, folder
+        try:
+            with workspace.locked():
+                self._claims = Private(lambda: os.open(folder / "claims", os.O_WRONLY | os.O_CREAT, 0o666))
+                fcntl.flock(self._claims.fd, fcntl.LOCK_EX)
+        except OSError as error:
+            raise WorkspaceError(f"the workspace {workspace.root} cannot be written: {error}.") from error
+
+    def claim(self, attempts: list[str]) -> None:
+        with self.workspace.locked():
+            os.write(self._claims.fd, "".join(f"{attempt}\n" for attempt in attempts).encode())
+
+    def new_attempt(self, stage: str, refers: list[str]) -> str:
+        attempt = unique_name(stage)
+        self.claim([attempt, *refers])
+        self.workspace.folder(attempt).mkdir()
+        if refers:
+            write_json(self.workspace.folder(attempt) / REFERS_FILE, _Refers(FORMAT, refers))
+        return attempt
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder / "constants", ignore_errors=True)
+        self._claims.close()

@@ -1,0 +1,25 @@
+"""All that is known of each GPU framework, in one file for each. None of them is imported from here."""
+
+import sys
+
+from . import cupy, jax, onnxruntime, rmm, tensorflow, torch
+from .base import Framework
+
+FRAMEWORKS: tuple[Framework, ...] = (
+    tensorflow.TensorFlow(),
+    torch.Torch(),
+    jax.Jax(),
+    cupy.CuPy(),
+    onnxruntime.OnnxRuntime(),
+    rmm.Rmm(),
+)
+
+
+def in_use() -> list[Framework]:
+    return [framework for framework in FRAMEWORKS if framework.name in sys.modules]
+
+
+def out_of_memory_in(error: BaseException) -> Framework | None:
+    """The framework that ran out of memory. By name and text, since perhaps only a child has imported it."""
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(error).__mro__}
+    return next((framework for framework in FRAMEWORKS if framework.is_out_of_memory(kinds, str(error))), None)

@@ -1,0 +1,92 @@
+"""TensorFlow: growth by variable, and a cap written into its configuration as it starts.
+
+The public cap API would make the user's own ``set_memory_growth`` raise, and calling it
+initialises CUDA. So the cap goes in at the last moment, through one private method. If a
+release renames that, growth and the watchdog still hold.
+"""
+
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Collection, MutableMapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from ..limits.caps import CAPS, Cap, for_ordinal, measured, preallocates
+from .base import Framework, RefusedError
+
+_CONTEXT = "tensorflow.python.eager.context"
+_OUT_OF_MEMORY = re.compile(
+    r"OOM when allocating|failed to allocate memory|[Oo]ut of memory|OUT_OF_MEMORY|Dst tensor is not initialized"
+)
+_REQUEST = re.compile(r"allocating tensor with shape ?\[([\d,]*)\] and type (\w+) on \S*(GPU:\d+)")
+_SAVE_IT = "Save it under vacate.output_dir() and return the path"
+
+
+class TensorFlow(Framework):
+    name = "tensorflow"
+    capped_module = _CONTEXT
+
+    def configure(self, env: MutableMapping[str, str], caps: Sequence[Cap]) -> None:
+        env["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if preallocates(env) else "true"  # "1" and "True" are ignored
+
+    def apply_caps(self, module: ModuleType) -> None:
+        compute = getattr(module.Context, "_compute_gpu_options", None)
+        if compute is None:
+            warnings.warn("vacate cannot cap this TensorFlow; only the watchdog enforces gpu_memory", stacklevel=1)
+        else:
+            module.Context._compute_gpu_options = lambda context: _capped(compute(context))
+
+    def is_out_of_memory(self, kinds: Collection[str], text: str) -> bool:
+        # ResourceExhaustedError alone is not enough: a full disk raises it too.
+        # Transform and Beam wrap the error in others, and keep only its text.
+        quoted = "{{function_node" in text or "{{node" in text or "Graph execution error" in text
+        return ("tensorflow.OpError" in kinds or quoted) and bool(_OUT_OF_MEMORY.search(text))
+
+    def may_fit_in_one_piece(self, text: str) -> bool:
+        if CAPS not in os.environ or preallocates(os.environ):
+            return False
+        if not self.started() or not (asked := _REQUEST.search(text)):
+            return True
+        tf = sys.modules["tensorflow"]
+        item = getattr(tf, {"float": "float32"}.get(asked[2], asked[2]), tf.int8).size
+        size = item * math.prod(map(int, filter(None, asked[1].split(","))))
+        # What was in use at the failure is not known, but the failed frames still hold most of it.
+        held = tf.config.experimental.get_memory_info(asked[3])["current"]
+        return bool(held + size <= max(cap.pool for cap in measured().values()))
+
+    def started(self) -> bool:
+        context = getattr(sys.modules.get(_CONTEXT), "_context", None)
+        return getattr(context, "_context_handle", None) is not None
+
+    def writer_types(self) -> list[type]:
+        places = {"tensorflow.python.lib.io.tf_record": "TFRecordWriter", "tensorflow.python.lib.io.file_io": "FileIO"}
+        return [getattr(sys.modules[module], name) for module, name in places.items() if module in sys.modules]
+
+    def to_host(self, value: Any) -> Any:
+        tf = sys.modules["tensorflow"]
+        if isinstance(value, tf.Variable):
+            raise RefusedError(f"a tf.Variable would start TensorFlow in the caller. {_SAVE_IT}, or return .numpy()")
+        if isinstance(value, tf.data.Dataset):
+            raise RefusedError(f"a tf.data.Dataset would start TensorFlow in the caller. {_SAVE_IT}")
+        if isinstance(value, tf.Tensor) and hasattr(value, "numpy"):
+            return value.numpy()
+        if isinstance(value, tf.SparseTensor):
+            return tf.compat.v1.SparseTensorValue(value.indices, value.values, value.dense_shape)
+        if isinstance(value, tf.RaggedTensor):
+            return tf.compat.v1.ragged.RaggedTensorValue(self.to_host(value.values), value.row_splits.numpy())
+        return NotImplemented
+
+
+def _capped(options: Any) -> Any:
+    devices = options.experimental.virtual_devices
+    for position, ordinal in enumerate(filter(None, options.visible_device_list.split(","))):
+        if (cap := for_ordinal(int(ordinal))) is None:
+            continue
+        limits = (devices[position] if position < len(devices) else devices.add()).memory_limit_mb
+        most, asked = cap.pool >> 20, sum(limits)
+        # The user's own logical devices keep their proportions within the cap.
+        limits[:] = [limit * min(1, most / asked) for limit in limits] if asked else [most]
+    return options

@@ -1,0 +1,66 @@
+"""Write a stage's limits into its environment, and apply them in a process that finds them there."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..frameworks import FRAMEWORKS
+from . import caps, confinement, hook
+from .caps import CAPS, CONTEXT_PROBE, DEVICES, Cap
+
+LEASE = "VACATE_LEASE"
+PER_STAGE = frozenset({"CUDA_VISIBLE_DEVICES", DEVICES, CAPS, CONTEXT_PROBE, LEASE})
+
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+
+@dataclass(frozen=True)
+class Limits:
+    devices: Sequence[str] | None  # the entries of CUDA_VISIBLE_DEVICES; None leaves that as it is
+    caps: Mapping[str, Cap] = field(default_factory=dict)  # by entry
+    context_probe: Sequence[str] = ()  # a command that measures a context, for a cap that does not know its size
+
+
+def for_stage(base: Mapping[str, str], limits: Limits) -> dict[str, str]:
+    env = _without_ours(base)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, env.get("PYTHONPATH")]))
+    if limits.devices is not None:
+        env["CUDA_VISIBLE_DEVICES"] = env[DEVICES] = ",".join(limits.devices)
+    if limits.caps:
+        env[CAPS], env[CONTEXT_PROBE] = caps.encode(limits.caps), "\n".join(limits.context_probe)
+    for framework in FRAMEWORKS:
+        framework.configure(env, list(limits.caps.values()))
+    return env
+
+
+def for_template(base: Mapping[str, str]) -> dict[str, str]:
+    """The template has no lease, so an import that reaches for a GPU must find none."""
+    env = _without_ours(base)
+    if path := env.get("PYTHONPATH"):
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    return env | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def _without_ours(base: Mapping[str, str]) -> dict[str, str]:
+    env = {name: value for name, value in base.items() if name not in (DEVICES, CAPS, CONTEXT_PROBE)}
+    if "PYTHONPATH" in env:
+        env["PYTHONPATH"] = os.pathsep.join(entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != _SITE)
+    return env
+
+
+def install() -> None:
+    """Apply the environment's limits to this process."""
+    confinement.install()
+    if CAPS in os.environ:
+        hook.after_import({one.capped_module: one.apply_caps for one in FRAMEWORKS if one.capped_module})
+
+
+def share(processes: int) -> Cap | None:
+    """Divide the budget among this process and those that it starts. Returns the smallest share."""
+    shares = {entry: cap._replace(budget=cap.budget // processes) for entry, cap in caps.measured().items()}
+    if not shares:
+        return None
+    os.environ[CAPS] = caps.encode(shares)
+    for framework in FRAMEWORKS:
+        framework.configure(os.environ, list(shares.values()))
+    return min(shares.values())

@@ -1,0 +1,79 @@
+"""Import libraries in the template so that a worker cannot tell them from its own imports."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+
+from vacate_monitors import processes
+from vacate_monitors.processes import Process
+
+from .. import frameworks
+from ..frameworks import cuda
+from ..messages import Loaded, Preload, Unforkable
+from .keras_choice import KerasChoice
+
+_set_by_imports: dict[str, str] = {}
+
+
+def load(request: Preload, caller: Process) -> Loaded | Unforkable:
+    before, keras = dict(os.environ), KerasChoice()
+    gc.disable()  # nearly all that the imports make is there to stay
+    read: set[str] = set()
+    for name in request.modules:
+        with _leaving_with(caller), _noting_variables(read), keras.importing(name), contextlib.suppress(Exception):
+            importlib.import_module(name)  # if it fails, it fails again in the worker, where the user sees it
+        started = any(framework.started() for framework in frameworks.in_use())
+        if started or threading.active_count() > 1 or cuda.initialised():
+            return Unforkable(name)
+        if request.step_by_step and not cuda.usable_in_forks():
+            return Unforkable(name)
+    if not request.step_by_step and not cuda.usable_in_forks():
+        return Unforkable(None)
+    keras.reopen()
+    _set_by_imports.update(os.environ.items() - before.items())
+    return Loaded(frozenset(read - _set_by_imports.keys()))
+
+
+def with_import_effects(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` as it would be had the worker done the imports itself."""
+    return {**_set_by_imports, **env}
+
+
+@contextlib.contextmanager
+def _leaving_with(caller: Process) -> Iterator[None]:
+    """An import takes seconds, and can hang; the template must not outlive the caller meanwhile."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            if not processes.still_alive(caller):
+                os._exit(0)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+@contextlib.contextmanager
+def _noting_variables(read: set[str]) -> Iterator[None]:
+    plain = type(os.environ)
+
+    def get(environ: "os._Environ[str]", name: str) -> str:
+        # A copy of the whole environment, as for a subprocess, depends on no variable in particular.
+        if sys._getframe(1).f_code.co_name not in ("copy", "__iter__"):
+            read.add(name)
+        return plain.__getitem__(environ, name)
+
+    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": get})
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain

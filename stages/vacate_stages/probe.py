@@ -1,0 +1,106 @@
+"""Find out what a driver shows, and what a context costs, by taking some memory through CUDA's driver API."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from vacate_monitors import drivers, processes
+from vacate_monitors.drivers.readings import Reading
+from vacate_monitors.units import MiB
+from vacate_monitors.verdict import TOLERANCE
+
+from .frameworks import cuda
+from .preload import libraries
+
+PROBE_BYTES = 256 * MiB
+
+_MEASURE = """
+import os, sys
+sys.path += sys.argv[1].split(os.pathsep)
+from vacate_stages import probe
+probe.measure_context(*sys.argv[2:])
+"""
+
+
+@dataclass(frozen=True)
+class Probe:
+    rise: int | None  # of the device's total
+    listed: bool
+    size: int | None  # as the process list gives it
+    others_listed: bool
+
+    @property
+    def context(self) -> int:
+        """What a bare CUDA context costs; 0 if the driver does not show it."""
+        return max(0, (self.size or self.rise or 0) - PROBE_BYTES)
+
+
+def take_memory(memory_id: str) -> Probe:
+    """A stage, to be run on that one device."""
+    driver, context, address = drivers.system(), ctypes.c_void_p(), ctypes.c_uint64()
+    before = driver.read(memory_id)
+    _call("cuInit", 0)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    _call("cuCtxSetCurrent", context)
+    _call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(PROBE_BYTES))
+    after = driver.read(memory_id)
+    ours, newcomers = _our_sizes(after), (after.entries or {}).keys() - (before.entries or {}).keys()
+    rise = None if after.used is None or before.used is None else after.used - before.used
+    return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers))
+
+
+def context_command(folder: Path) -> list[str]:
+    """A command that takes an entry of CUDA_VISIBLE_DEVICES, prints its context's size, and keeps that in `folder`."""
+    return [sys.executable, "-E", "-P", "-c", _MEASURE, os.pathsep.join(libraries.our_roots()), str(folder)]
+
+
+class _StoredContext(msgspec.Struct):
+    format: Literal[1]
+    bytes: Annotated[int, msgspec.Meta(gt=0)]
+
+
+def known_context(folder: Path, uuid: str) -> int | None:
+    """None if it has not been measured, or its file is half written."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((folder / f"{uuid}.json").read_bytes(), type=_StoredContext).bytes
+    return None
+
+
+def measure_context(folder: str, entry: str) -> None:
+    """Runs inside the stage's tree, so its lease and its verdict cover this too."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = entry
+    driver, context = drivers.system(), ctypes.c_void_p()
+    _call("cuInit", 0)
+    (device,) = (one for one in driver.inventory().devices if one.uuid[4:] == cuda.uuid_of(0))
+    before = driver.read(device.memory_id)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    during = driver.read(device.memory_id)
+    _call("cuDevicePrimaryCtxRelease_v2", 0)
+    size = next(iter(_our_sizes(during)), None) or _step(before, during, driver.read(device.memory_id))
+    if size:
+        with contextlib.suppress(OSError):
+            Path(folder, f"{device.uuid}.json").write_bytes(msgspec.json.encode(_StoredContext(1, size)))
+    print(size)
+
+
+def _step(before: Reading, during: Reading, after: Reading) -> int:
+    """The total's rise, if it fell again by as much. Otherwise somebody else's memory has moved too."""
+    if before.used is None or during.used is None or after.used is None or abs(after.used - before.used) > TOLERANCE:
+        return 0
+    return max(0, during.used - before.used)
+
+
+def _our_sizes(reading: Reading) -> list[int | None]:
+    owners = ((processes.owner_of(listed), size) for listed, size in (reading.entries or {}).items())
+    return [size for owner, size in owners if owner and owner.pid == os.getpid()]
+
+
+def _call(name: str, *arguments: object) -> None:
+    if code := getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {code}")

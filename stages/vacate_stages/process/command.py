@@ -1,0 +1,58 @@
+"""The stage behind `vacate exec`: start a program as the caller's shell would have, and wait for it."""
+
+import errno
+import fcntl
+import os
+import resource
+import signal
+import sys
+
+from . import worker
+
+FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+MOST_DESCRIPTORS = 200
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
+
+
+def run(argv: list[str], group: int | None, ignored: list[int]) -> int:
+    """The program's exit code, negative for a signal.
+
+    In the caller's process `group`, it has the caller's terminal: Ctrl-C, Ctrl-Z and prompts work.
+    """
+    passed = worker.passed_descriptors()
+    spare = max([2, *passed, *passed.values()]) + 1
+    moves = [(os.POSIX_SPAWN_DUP2, fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, spare), to) for to, fd in passed.items()]
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    waited_for = {*FORWARDED, signal.SIGCHLD} - set(ignored)
+    signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
+    try:
+        pid = os.posix_spawnp(
+            argv[0],
+            argv,
+            os.environ,
+            file_actions=moves,
+            setpgroup=group or os.getpgrp(),
+            setsigmask=(),
+            setsigdef={*FORWARDED, signal.SIGPIPE, signal.SIGXFSZ} - set(ignored),
+        )
+    except OSError as error:
+        print(f"vacate: {argv[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if error.errno == errno.ENOENT else 126
+    while True:
+        received = signal.sigwaitinfo(waited_for)
+        if received.si_signo != signal.SIGCHLD:
+            if received.si_pid == os.getppid():  # from the supervisor, not from the program's own `kill 0`
+                os.kill(pid, received.si_signo)
+        elif (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            return _passed_on(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _passed_on(code: int) -> int:
+    """If the program crashed, so does the worker: it then counts for `retries` like any crash."""
+    if -code in _CRASHES:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    return code

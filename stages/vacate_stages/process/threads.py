@@ -1,0 +1,176 @@
+"""Decide how long to wait for the threads that a stage leaves running.
+
+Python itself waits for ever. A stage must neither hang on a thread that some library forgot, nor be
+published while a thread is still writing its output. So a thread is waited for while the process is
+busy or the output folder changes, and through pauses too if it has that folder within reach.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import io
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from ..messages import OUTPUT_VARIABLE
+from ..preload import libraries
+
+IDLE_SECONDS = 2.0
+LONGEST_PAUSE = 60.0  # of a thread that has the output folder within reach
+
+_LOOK_SECONDS = 0.5
+_BUSY_SHARE = 0.1  # of a core; a thread that only polls takes far less
+_MOST_OBJECTS = 20_000
+_CONTAINERS = (list, tuple, set, dict, collections.deque, queue.SimpleQueue, CellType, MethodType, functools.partial)
+_PLUMBING = ("threading", "queue", "concurrent.futures.thread", "concurrent.futures.process")
+
+
+class UnfinishedError(Exception):
+    """A thread may have more to write. The text follows the stage's name in a sentence."""
+
+
+def wait(output_dir: str, tell: Callable[[str], None]) -> None:
+    """Return once the non-daemon threads are done or idle."""
+    if _others():
+        waiter = threading.Thread(target=_join_all, daemon=True)
+        waiter.start()
+        _wait_while_working(waiter, output_dir, tell)
+    if left := _others():
+        tell(f"the stage is over; ending its idle threads: {_names(left)}")
+    threading.excepthook = lambda _: None  # what a thread trips over from here on is our doing
+
+
+def _others() -> list[threading.Thread]:
+    return [one for one in threading.enumerate() if not one.daemon and one is not threading.main_thread()]
+
+
+def _names(threads: Sequence[threading.Thread]) -> str:
+    return ", ".join(thread.name for thread in threads)
+
+
+def _join_all() -> None:
+    for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        handler()  # lets the threads of an open executor finish their queue and leave
+    while waiting := _others():
+        waiting[0].join()
+
+
+def _wait_while_working(waiter: threading.Thread, output_dir: str, tell: Callable[[str], None]) -> None:
+    began = active_at = time.monotonic()
+    files, cpu, wrote, told = _files_in(output_dir), _cpu_seconds(), False, False
+    while True:
+        waiter.join(_LOOK_SECONDS)
+        if not (threads := _others()):
+            return
+        now, before = time.monotonic(), (files, cpu)
+        files, cpu = _files_in(output_dir), _cpu_seconds()
+        wrote |= files != before[0]
+        if files != before[0] or cpu - before[1] > _BUSY_SHARE * _LOOK_SECONDS:
+            active_at = now
+        if now - active_at >= IDLE_SECONDS:
+            threads = [thread for thread in threads if _may_write_more(thread, output_dir, wrote)]
+            if not threads:
+                return
+            if now - active_at >= LONGEST_PAUSE or _all_blocked():
+                raise UnfinishedError(
+                    f"returned while its thread {_names(threads)} had stalled, and may have had more to write to "
+                    "output_dir(). Join the thread before returning, or make it a daemon if its work does not matter"
+                )
+        if not told and now - began >= IDLE_SECONDS:
+            told = True
+            tell(f"the stage has returned; waiting for its threads that are still at work: {_names(threads)}")
+
+
+def _files_in(folder: str) -> dict[str, tuple[int, int]]:
+    found = {}
+    for parent, _, names in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                status = os.lstat(path)
+                found[path] = status.st_size, status.st_mtime_ns
+    return found
+
+
+def _cpu_seconds() -> float:
+    """Of the non-daemon threads alone, since a daemon's work is not waited for."""
+    seconds = 0.0
+    for thread in _others():
+        with contextlib.suppress(OSError):
+            seconds += time.clock_gettime(~(thread.native_id or 0) << 3 | 6)  # the kernel's name for a thread's clock
+    return seconds
+
+
+def _stack(thread: threading.Thread) -> list[FrameType]:
+    innermost = sys._current_frames().get(thread.ident or 0)
+    return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not libraries.is_library_path(frame.f_code.co_filename) and "<frozen " not in frame.f_code.co_filename
+
+
+def _is_blocked(stack: Sequence[FrameType]) -> bool:
+    """Whether it waits, with no time limit, for another thread: on an event, a condition, a queue or a join."""
+    return bool(stack) and stack[0].f_globals is vars(threading) and stack[0].f_locals.get("timeout", 0) in (None, -1)
+
+
+def _all_blocked() -> bool:
+    """Whether nothing is left to wake a blocked thread. Libraries' daemons, which are always there, do not count."""
+    threads = [one for one in threading.enumerate() if one is not threading.current_thread()]
+    stacks = [_stack(one) for one in threads if not one.daemon or any(map(_is_users, _stack(one)))]
+    return all(map(_is_blocked, stacks))
+
+
+def _may_write_more(thread: threading.Thread, output_dir: str, wrote: bool) -> bool:
+    stack = _stack(thread)
+    users = any(map(_is_users, stack))
+    if _is_blocked(stack) and not users:
+        return False
+    reached = [one for one in _within_reach(stack) if _names_output(one, output_dir)]
+    if _is_blocked(stack) and _all_blocked():  # nothing will wake it, so only a file that it has open is unfinished
+        return any(isinstance(one, io.IOBase) and not one.closed and one.writable() for one in reached)
+    return bool(reached) or (users and (wrote or os.getcwd().startswith(output_dir)))
+
+
+def _within_reach(stack: Sequence[FrameType]) -> Iterator[object]:
+    """The thread's variables, and what they lead to through containers, queued jobs and the user's own code."""
+    todo: collections.deque[Any] = collections.deque()
+    for frame in stack:
+        todo += frame.f_locals.values()
+        todo += _used_by(frame.f_code, frame.f_globals) if _is_users(frame) else ()
+    seen: dict[int, object] = {}
+    while todo and len(seen) < _MOST_OBJECTS:
+        if id(one := todo.popleft()) in seen:
+            continue
+        yield seen.setdefault(id(one), one)
+        kind = type(one)
+        if kind is FunctionType and libraries.is_users_definition(one):
+            todo += [*_used_by(one.__code__, one.__globals__), one.__closure__, one.__defaults__]
+        elif issubclass(kind, _CONTAINERS):
+            todo += gc.get_referents(one)[:_MOST_OBJECTS]
+        elif kind.__module__ in _PLUMBING or libraries.is_users_definition(kind):
+            todo += [*libraries.vars_of(one).values(), *vars(kind).values()]
+
+
+def _used_by(code: Any, namespace: dict[str, Any]) -> list[object]:
+    names = [name for part in libraries.nested_code(code) for name in part.co_names]
+    texts = [one for part in libraries.nested_code(code) for one in part.co_consts if type(one) is str]
+    return [*texts, *[OUTPUT_VARIABLE] * ("output_dir" in names), *(namespace.get(name) for name in names)]
+
+
+def _names_output(one: object, output_dir: str) -> bool:
+    if isinstance(one, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):
+            one = os.readlink(f"/proc/self/fd/{one.fileno()}")
+    if not isinstance(one, str | os.PathLike):
+        return False
+    text = os.fsdecode(one)
+    return text == OUTPUT_VARIABLE or text.startswith((output_dir, os.path.realpath(output_dir)))

@@ -1,0 +1,193 @@
+"""The caller's handle on one worker and all that it starts: send it jobs, listen to it, and wait for its end."""
+
+import contextlib
+import os
+import pickle
+import re
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vacate_monitors import processes
+from vacate_monitors.processes import Process
+
+from ..messages import (
+    LEAVING_FILE,
+    Accepted,
+    Begin,
+    Deadline,
+    Done,
+    Ended,
+    Fallback,
+    Finish,
+    Job,
+    Leave,
+    Leaving,
+    Log,
+    Progress,
+    Signal,
+    Spawning,
+    Start,
+    Stop,
+)
+from ..transport import logs
+from ..transport.output import Relay
+from . import tagging
+from .channel import readable
+from .descriptors import adopt
+from .launcher import IdleWorker
+
+_LEAVING_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker is started with."""
+
+    folder: Path  # where it leaves its last message if the stage has closed its channel
+    temporary: bool  # the folder is removed if the caller dies
+    env: Mapping[str, str]
+    preload: tuple[str, ...]
+    keep_open: Sequence[int]  # the supervisor holds these until the tree is dead
+    descriptors: Sequence[int]  # the worker gets copies of these
+    on_progress: Callable[[str], None]
+    on_spawning: Callable[[Callable[[], None]], None]  # given a function that lets the worker start its first child
+
+
+class ProcessTree:
+    """`signal` and `stop` may be called from any thread until `close`. The rest is for one thread at a time."""
+
+    def __init__(self, worker: IdleWorker) -> None:
+        self.pids = worker.pids
+        self.done: Done | None = None  # of the latest job
+        self.leaving: Leaving | None = None
+        self.fallback: Fallback | None = None
+        self.ended: Ended | None = None
+        self.known: Iterable[Process] = ()  # its processes when they were last seen
+        self._worker = worker
+        self._token = uuid.uuid4().hex
+        self._relays: list[Relay] = []
+        self._accepted = self._begun = False
+
+    def start(self, setup: Setup) -> bool:
+        """False if the idle worker had died, and so has run nothing."""
+        self._setup = setup
+        for name in ("stdout", "stderr"):
+            self._relays.append(Relay(name))
+        start = self._start_message()
+        self._begun = True
+        if self._worker.supervisor.send(Begin(str(setup.folder) if setup.temporary else None), setup.keep_open):
+            self._worker.channel.send(start, [*(relay.inlet.fd for relay in self._relays), *setup.descriptors])
+        for relay in self._relays:
+            relay.inlet.close()
+        while not self._accepted and not self.ended:
+            self.listen(None)
+        return self._accepted
+
+    def send(self, message: Job | Finish) -> None:
+        self.done = None
+        self._worker.channel.send(message)
+
+    def set_deadline(self, seconds: float | None) -> None:
+        """Have the supervisor end the tree after this long, even if the caller is suspended by then."""
+        self._worker.supervisor.send(Deadline(seconds))
+
+    def listen(self, timeout: float | None) -> None:
+        """Wait for news for up to `timeout`, and pass on whatever the stage has printed or logged."""
+        worker, supervisor = self._worker.channel, self._worker.supervisor
+        ready = readable([worker.fileno(), supervisor.fileno(), *(relay.fileno() for relay in self._relays)], timeout)
+        for relay in self._relays:
+            if relay.fileno() in ready:
+                relay.pump()
+        if worker.fileno() in ready:
+            self._hear_worker()
+        if supervisor.fileno() in ready:
+            self._hear_end()
+
+    def let_leave(self) -> None:
+        self._worker.channel.send(Leave())
+
+    def signal(self, number: int) -> None:
+        self._worker.supervisor.send(Signal(number))
+
+    def stop(self) -> None:
+        self._worker.supervisor.send(Stop())
+
+    def wait_until_dead(self, *, politely: bool = False) -> None:
+        """End the tree if it still lives. `politely` first gives a worker that was let go a moment to do so."""
+        patience = time.monotonic() + _LEAVING_SECONDS * politely
+        while not self.ended and (left := patience - time.monotonic()) > 0:
+            self.listen(left)
+        if self._begun and not self.ended:
+            self.stop()
+            while not self.ended:
+                self.listen(None)
+
+    def close(self) -> None:
+        """Return the supervisor, once the tree is dead."""
+        try:
+            self.wait_until_dead()
+        finally:
+            for relay in self._relays:
+                relay.close()
+            self._worker.give_back(reusable=self.ended is not None and not self.ended.supervisor_died)
+
+    def _hear_worker(self) -> None:
+        message, fds = self._worker.channel.receive()
+        if message is None:
+            self._worker.channel.close()
+        elif isinstance(message, Done):
+            self.done = message
+        elif isinstance(message, Accepted):
+            self._accepted = True
+        elif isinstance(message, Log):
+            logs.deliver(message)
+        elif isinstance(message, Progress):
+            self._setup.on_progress(message.text)
+        elif isinstance(message, Fallback):
+            self.fallback = message
+        elif isinstance(message, Spawning) and fds:
+            self._setup.on_spawning(adopt(fds[0]).close)
+        elif isinstance(message, Leaving):
+            self.leaving = message
+
+    def _hear_end(self) -> None:
+        self.ended = self._worker.supervisor.receive()[0] or self._end_without_help()
+        while readable([self._worker.channel.fileno()], 0):
+            self._hear_worker()
+        for relay in self._relays:
+            relay.drain()
+        if self.leaving is None:
+            with contextlib.suppress(FileNotFoundError):
+                self.leaving = pickle.loads((self._setup.folder / LEAVING_FILE).read_bytes())
+                (self._setup.folder / LEAVING_FILE).unlink()
+
+    def _end_without_help(self) -> Ended:
+        """The supervisor and the template are both dead, so it falls to us."""
+        began = time.monotonic()
+        strays = tagging.end_tagged(self._token, self.known)
+        return Ended(None, tuple(strays), began, supervisor_died=True)
+
+    def _start_message(self) -> Start:
+        setup = self._setup
+        try:
+            cwd: str | None = os.getcwd()
+        except FileNotFoundError:
+            cwd = None
+        umask = re.search(rb"Umask:\s+(\d+)", processes.read_file("self", "status"))  # os.umask can only swap it
+        return Start(
+            token=self._token,
+            folder=str(setup.folder),
+            cwd=cwd,
+            path=[os.fspath(entry) for entry in sys.path],
+            argv=list(sys.argv),
+            env={**setup.env, tagging.VARIABLE: self._token},
+            umask=int(umask[1], 8) if umask else None,
+            recursion_limit=sys.getrecursionlimit(),
+            preload=setup.preload,
+            logging=logs.snapshot(),
+            descriptors=tuple(setup.descriptors),
+        )
