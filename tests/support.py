@@ -185,3 +185,8 @@ def free_port():
 
 
 NASTY = '<img src=x onerror="document.title=1">$\\frac{$ [red]\x1b[2J"\n../é'
+
+
+def give_back(rig, pid):
+    """Let one dead process's memory come back, while the driver goes on holding everyone else's."""
+    next(path for path in (rig.path / "clients").iterdir() if path.name.startswith(f"{pid}-")).unlink()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,10 @@ from .preload import libraries
 
 PROBE_BYTES = 256 * MiB
 
-_MEASURE = """
-import os, sys
-sys.path += sys.argv[1].split(os.pathsep)
-from vacate_stages import probe
-probe.measure_context(*sys.argv[2:])
-"""
+_MEASURE = (
+    "import os, sys; sys.path += sys.argv[1].split(os.pathsep); "
+    "from vacate_stages import probe; probe.measure_context(*sys.argv[2:])"
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,9 @@ def take_memory(memory_id: str) -> Probe:
     return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers))
 
 
-def context_command(folder: Path) -> list[str]:
+def context_command(folder: Path) -> str:
     """A command that takes an entry of CUDA_VISIBLE_DEVICES, prints its context's size, and keeps that in `folder`."""
-    return [sys.executable, "-E", "-P", "-c", _MEASURE, os.pathsep.join(libraries.our_roots()), str(folder)]
+    return shlex.join([sys.executable, "-E", "-P", "-c", _MEASURE, os.pathsep.join(libraries.our_roots()), str(folder)])
 
 
 class _StoredContext(msgspec.Struct):

@@ -144,6 +144,27 @@ def monitoring():
     return shares
 
 
+def arguments():
+    import statistics
+
+    import vacate
+
+    def seconds(call, *given):
+        began = time.perf_counter()
+        call(*given)
+        return time.perf_counter() - began
+
+    count, found = vacate.stage(len, gpus=0), {}
+    count([])
+    for name, rows in {
+        "100,000 questions": [f"Is this sentence number {number}?" for number in range(100_000)],
+        "1,000,000 small dicts": [{"id": number, "text": f"row {number}"} for number in range(1_000_000)],
+    }.items():
+        pairs = [(seconds(count, rows), seconds(vacate.run, count.bind(rows))) for _ in range(5)]
+        found[name] = [statistics.median(side) for side in zip(*pairs, strict=True)]
+    return found
+
+
 def chain(length):
     import psutil
 

@@ -162,6 +162,12 @@ def coordinator():
     print(f"  ratios: time {costs[1][0] / costs[0][0]:.2f}, memory {costs[1][1] / costs[0][1]:.2f}")
 
 
+def arguments():
+    print("\nA large argument in a graph, which also makes its resume key")
+    for name, (direct, in_graph) in job("arguments")[0].items():
+        print(f"  {name}: {in_graph:.2f} s, against {direct:.2f} s for a direct call: {in_graph / direct:.2f} x")
+
+
 def floors():
     began = time.perf_counter()
     for _ in range(100):
@@ -211,7 +217,7 @@ def faults():
 
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
-SECTIONS += [flights, streaming, beam, coordinator, faults]
+SECTIONS += [flights, streaming, beam, coordinator, arguments, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 
+import simgpu
 import vacate
 from simgpu import GiB, MiB
+from support import wait_for
 
 
 def test_tensors_parameters_and_modules_come_back_usable_on_the_cpu():
@@ -66,7 +69,8 @@ def test_the_cap_waits_for_cuda_to_start_in_the_worker_and_in_a_child(gpu):
     assert vacate.stage(cap_when_cuda_starts, gpu_memory="4GiB")() == [4 * GiB - 512 * MiB]
     command = [sys.executable, "-c", "import test_torch; print(*test_torch.cap_when_cuda_starts())"]
     printed = vacate.stage(subprocess.check_output, gpu_memory="4GiB")(command, cwd=os.path.dirname(__file__))
-    assert float(printed) == 4 * GiB - 512 * MiB and not gpu.events("init")
+    assert float(printed) == 4 * GiB - 512 * MiB
+    assert len(gpu.events("init")) == 1  # by the process that measured the context, once
 
 
 def test_a_data_loaders_processes_work_and_are_gone():
@@ -81,3 +85,22 @@ def test_a_data_loaders_processes_work_and_are_gone():
 
 def test_workers_draw_different_random_numbers():
     assert len({vacate.stage(lambda: torch.rand(1).item())() for _ in range(3)}) == 3
+
+
+def test_with_two_gpus_the_cap_changes_no_current_device_and_makes_no_context_of_its_own(machine):
+    def use_the_first():
+        cuda, fractions, current = torch.cuda, {}, threading.local()
+
+        def set_fraction(fraction, device):  # as in the releases that call cudaSetDevice here
+            simgpu.use_device(device)
+            current.device, fractions[device] = device, fraction
+
+        cuda.device_count, cuda.set_per_process_memory_fraction = lambda: 2, set_fraction
+        cuda.get_device_properties = lambda _: type("Properties", (), {"total_memory": 16 * GiB})
+        next(call for call, _ in cuda._queued_calls if call.__name__ == "cap_devices")()
+        simgpu.use_device(0)
+        wait_for(lambda: fractions)
+        return getattr(current, "device", 0), fractions, simgpu.Ledger().used(1)
+
+    machine(gpus=2)
+    assert vacate.stage(use_the_first, gpus=2, gpu_memory="4GiB")() == (0, {0: 3.5 / 16}, 0)

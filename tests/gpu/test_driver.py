@@ -17,7 +17,7 @@ from support import Stranger, cli, forever, hold, wait_for
 from vacate_monitors import drivers, processes
 from vacate_monitors.verdict import TOLERANCE
 from vacate_stages.frameworks import cuda
-from vacate_stages.limits.caps import LEAST_ALLOWANCE
+from vacate_stages.limits import caps
 
 pytestmark = pytest.mark.gpu
 
@@ -58,9 +58,10 @@ def test_a_crash_and_a_passed_budget_give_the_memory_back(rise):
     assert rise() <= TOLERANCE
 
 
-def test_a_context_is_above_the_tolerance_and_within_the_allowance(rise):
+def test_a_context_is_above_the_tolerance_and_caps_know_its_size(rise):
     context = vacate.stage(simgpu.use_device).with_report().report.gpu_peak_bytes
-    assert 2 * TOLERANCE < context <= LEAST_ALLOWANCE
+    (cap,) = vacate.stage(caps.measured, gpu_memory="2GiB")().values()
+    assert context > 2 * TOLERANCE and abs(cap.context - context) <= TOLERANCE
 
 
 def test_the_total_follows_an_allocation_and_a_listed_process_has_its_size(device, rise):

@@ -1,6 +1,7 @@
 """Which device a stage gets, on every kind of machine and under every spelling."""
 
 import ctypes
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import simgpu
 import vacate
 from simgpu import GiB
-from support import CONTEXT, Gate, hold, in_background, python, wait_for
+from support import CONTEXT, Gate, cli, get, hold, in_background, python, wait_for
 from vacate_monitors import drivers
 from vacate_monitors.drivers import visibility
 
@@ -138,3 +139,69 @@ def test_the_other_process_lists_count(gpu, kind):
     gpu.set(memory_not_supported=1)
     report = vacate.stage(hold, env={"SIMGPU_CLIENT_KIND": kind}).with_report("1GiB").report
     assert (report.verdict, report.gpu_peak_bytes) == ("released", GiB + CONTEXT)
+
+
+@pytest.mark.parametrize("kind", ["graphics", "mps", "mps_server"])
+def test_in_exclusive_mode_only_a_cuda_process_is_in_the_way(machine, stranger, monkeypatch, caplog, kind):
+    machine(compute_mode=3)
+    with monkeypatch.context() as patch:
+        patch.setenv("SIMGPU_CLIENT_KIND", kind)
+        stranger("2MiB")
+    call = in_background(vacate.stage(hold).with_report, "1GiB")
+    wait_for(lambda: call.done() or "one process at a time" in caplog.text)
+    assert call.done() and call.result().report.verdict == "released"
+
+
+def test_a_driver_with_longer_process_records_is_read_rightly(gpu, stranger):
+    others = {stranger(f"{size}GiB").pid: size * GiB + CONTEXT for size in (1, 2, 3)}
+    path = os.pathsep.join([str(simgpu.build() / "long-records"), os.environ["LD_LIBRARY_PATH"]])
+    for env in (os.environ, {**os.environ, "LD_LIBRARY_PATH": path}):
+        (device,) = json.loads(cli("status", "--json", env=env).stdout)["gpus"]
+        assert {one["pid"]: one["bytes"] for one in device["other_processes"]} == others
+
+
+def test_a_garbled_device_name_fails_neither_stages_nor_the_service(machine, serve):
+    machine(garbled_name=1)
+    assert vacate.stage(hold).with_report("1GiB").report.verdict == "released"
+    assert json.loads(get(f"{serve()}/v1/status")[1])["gpus"][0]["name"] == "unknown"
+
+
+def test_mig_compute_instances_that_share_a_memory_are_booked_as_one(machine, tmp_path, caplog):
+    rig = machine(memory=["10GiB"] * 2, mig=True, compute_instances=2)
+    gates = [Gate(tmp_path, name) for name in "abc"]
+    four = vacate.stage(hold, gpu_memory="4GiB", release_timeout=0.3)
+    calls = []
+    for gate in gates:
+        calls.append(in_background(four.with_report, "3.5GiB", gate))
+        wait_for(lambda: gate.arrived or "is taken by" in caplog.text or calls[-1].done())  # noqa: B023
+    assert [gate.arrived for gate in gates] == [True, True, False]
+    for gate, call in zip(gates, calls, strict=True):  # each ends beside a sibling on the other instance
+        gate.open()
+        assert (call.result().report.verdict, call.result().report.gpu_peak_bytes) == ("released", 3.5 * GiB + CONTEXT)
+    assert len({call.result().report.devices for call in calls}) == 2 and not rig.events("oom")
+    with pytest.raises(vacate.DeviceError, match="asks for 2 GPUs"):
+        vacate.stage(hold, gpus=2)("1GiB")
+
+
+@pytest.mark.parametrize("order", [{}, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}], ids=str)
+def test_a_program_that_needs_indices_gets_those_of_its_leased_devices(machine, order):
+    rig = machine(gpus=3, cuda_order_reversed=1)
+    chosen = [rig.devices[0].uuid, rig.devices[1].uuid]
+
+    def old_program():
+        indices = [int(entry) for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+        command, here = [sys.executable, "-c", SEEN_BY_CUDA], os.path.dirname(__file__)
+        each = ({**os.environ, "CUDA_VISIBLE_DEVICES": str(index)} for index in indices)
+        return [subprocess.check_output(command, env=env, cwd=here, text=True).strip() for env in each], seen_by_cuda()
+
+    env = {**order, "CUDA_VISIBLE_DEVICES": ",".join(chosen)}
+    result = vacate.stage(old_program, gpus=2, gpu_ids="index", env=env).with_report()
+    assert result.value == (chosen, chosen) and list(result.report.devices) == chosen
+    done = cli("exec", "--gpu-ids", "index", "printenv", "CUDA_VISIBLE_DEVICES", env={**os.environ, **env})
+    assert done.stdout == ("0\n" if order else "2\n")
+
+
+def test_a_mig_instance_has_no_index(machine):
+    machine(mig=True)
+    with pytest.raises(vacate.DeviceError, match="no index for a MIG instance"):
+        vacate.stage(hold, gpu_ids="index")("1GiB")

@@ -9,7 +9,7 @@ import pytest
 import simgpu
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, Gate, hold, in_background, published, wait_for
+from support import CONTEXT, Gate, give_back, hold, in_background, published, wait_for
 from vacate_monitors import drivers
 from vacate_monitors.drivers import nvml
 
@@ -244,7 +244,7 @@ def test_a_siblings_lagging_memory_does_not_hide_our_leak_by_its_return(gpu, gat
     wait_for(lambda: ours.done() or any("waiting up to" in event.message for event in events))
     (first, second) = sorted(gpu.holdings(), key=lambda holding: -holding.bytes)
     # Only the sibling's memory comes back.
-    next(path for path in (gpu.path / "clients").iterdir() if path.name.startswith(f"{first.pid}")).unlink()
+    give_back(gpu, first.pid)
     assert gpu.used() == second.bytes
     withheld(ours.result)
     lagging.exception()

@@ -165,7 +165,7 @@ def test_stages_within_stages_neither_deadlock_nor_oversubscribe(gpu):
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"format": 1, "stage": 3}', b'{"format": 99}', b"\xff" * 9])
-def test_a_damaged_lease_file_blocks_no_one(gpu, gate, tmp_path, content):
+def test_a_damaged_lease_file_does_not_block_a_stage_that_fits(gpu, gate, tmp_path, content):
     first = in_background(ten, "1GiB", gate)
     gate.news()
     (held,) = (tmp_path / "runtime/leases").iterdir()
@@ -204,3 +204,21 @@ def test_two_users_share_a_runtime_folder(gpu, gate, program, monkeypatch):
         assert f"taken by stage 'hold' (pid {os.getpid()})" in theirs.stderr.readline()
         gate.open()
         assert ours.result() and theirs.wait() == 0 and not list(Path(shared, "leases").iterdir())
+
+
+@pytest.mark.parametrize("reason", ["too small", "a stranger"])
+def test_a_waiter_does_not_block_a_gpu_that_it_cannot_have(machine, gates, caplog, program, reason):
+    rig = machine(memory=["16GiB", "8GiB" if reason == "too small" else "16GiB"])
+    if reason == "a stranger":
+        program("import simgpu, support; simgpu.allocate('8GiB', 1); support.forever()")
+        wait_for(lambda: rig.used(1) > 8 * GiB)
+    large = vacate.stage(hold, gpu_memory="15GiB")
+    calls = [in_background(large, "1GiB", gates[0])]
+    gates[0].news()
+    calls.append(in_background(large, "1GiB"))
+    wait_for(lambda: "is waiting" in caplog.text)
+    small = in_background(vacate.stage(hold, gpu_memory="2GiB").with_report, "1GiB")
+    wait_for(lambda: small.done() or "ahead in the queue" in caplog.text)
+    gates[0].open()
+    assert "ahead in the queue" not in caplog.text and small.result().report.devices == (rig.devices[1].uuid,)
+    assert all(call.result() for call in calls)

@@ -138,3 +138,12 @@ def test_leases_that_cannot_be_read_are_unknown_and_not_zero(gpu, serve, tmp_pat
 def test_a_port_that_is_taken_is_bad_usage(serve):
     done = cli("serve", "--port", urllib.parse.urlsplit(serve()).port)
     assert done.returncode == 2 and "Choose another" in done.stderr
+
+
+def test_every_route_answers_a_head_request_with_no_body(gpu, serve):
+    port = urllib.parse.urlsplit(serve()).port
+    for route in ("/metrics", "/healthz", "/v1/status"):
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.sendall(f"HEAD {route} HTTP/1.0\r\n\r\n".encode())
+            head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
+        assert (head.split()[1], body) == (b"200", b"")

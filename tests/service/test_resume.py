@@ -1,8 +1,10 @@
 """Resume reuses what is unchanged, recomputes when in doubt, and never serves half an output."""
 
+import hashlib
 import json
 import os
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 
 import vacate
-from support import VACATE, cli, hold, in_background, published, stored_bytes, wait_for, write
+from support import ROOT, VACATE, cli, hold, in_background, published, python, stored_bytes, wait_for, write
 
 JOB = """
     import glob, vacate
@@ -212,3 +214,61 @@ def test_gc_refuses_a_folder_that_is_no_workspace():
     assert cli("gc", "--workspace", "mine").returncode == 2
     with pytest.raises(vacate.VacateError, match="is no workspace"):
         vacate.run(vacate.stage(abs).bind(1), workspace="mine")
+
+
+@pytest.mark.parametrize("form", ["file://{}", "FILE://localhost{}", "file:{}", "zip://a.csv::file://{}", "escaped"])
+@pytest.mark.parametrize("company", [0, 200])
+def test_a_file_that_is_named_by_a_url_is_an_input(form, company):
+    path = Path(write("my data/rows.csv", "1")).absolute()
+    node = vacate.stage(len).bind([path.as_uri() if form == "escaped" else form.format(path), *["why?"] * company])
+    assert [statuses_of(node) for _ in range(2)] == [["succeeded"], ["reused"]]
+    path.write_text("22")
+    assert statuses_of(node) == ["succeeded"]
+
+
+@pytest.mark.parametrize("text", ["data/1.txt", "d?ta/*.txt", "[d]ata", "./data", "*/1.txt", "{}/data/1.txt"])
+def test_among_many_texts_only_those_that_may_be_files_cost_a_look_at_the_disk(text, monkeypatch):
+    write("data/1.txt", "1")
+    looks, lexists = [], os.path.lexists
+    monkeypatch.setattr(os.path, "lexists", lambda path: looks.append(path) or lexists(path))
+    rows = [{"text": f"data number {number}?", "link": f"https://example.invalid/{number}?q"} for number in range(5000)]
+    node = vacate.stage(len).bind([*rows, {"text": text.format(os.getcwd())}])
+    assert [statuses_of(node) for _ in range(2)] == [["succeeded"], ["reused"]] and len(looks) < 100
+    write("data/1.txt", "22")
+    assert statuses_of(node) == ["succeeded"]
+
+
+USES_TRANSFORM = """
+    import json, vacate, vacate.tft
+    from vacate._graph.graph import Graph
+    from vacate._graph.keys import Keys
+
+    def by_attribute():
+        return vacate.tft.transform
+
+    def by_import():
+        from vacate.tft import transform
+
+    def own():
+        return vacate.output_dir()
+
+    nodes = [vacate.stage(function).bind() for function in (by_attribute, by_import, own)]
+    graph = Graph([vacate.tft.transform.bind(abs, "x"), *nodes])
+    print(json.dumps([Keys(graph, __import__("pathlib").Path()).of(step, []).id for step in graph.steps.values()]))
+"""
+
+
+def test_a_release_that_changes_transforms_results_recomputes_its_users_and_nothing_else():
+    shutil.copytree(ROOT / "service", "next")
+    Path("next/vacate/tft/RESULTS_REVISION").write_text("next")
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([os.path.abspath("next"), os.environ["PYTHONPATH"]])}
+    now, later = json.loads(python(USES_TRANSFORM)), json.loads(python(USES_TRANSFORM, env=env))
+    assert [one == other for one, other in zip(now, later, strict=True)] == [False, False, False, True]
+
+
+def test_a_change_to_transform_comes_with_a_decision_on_its_revision():
+    folder = ROOT / "service/vacate/tft"
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[:12]
+    assert ((folder / "RESULTS_REVISION").read_text().strip(), digest) == ("1", "e6830cb238d5"), (
+        "If any input can now give another result, raise RESULTS_REVISION. Either way, record the new pair here."
+    )

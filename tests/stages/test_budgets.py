@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import select
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ import pytest
 
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, forever, hold, in_background, write
+from support import CONTEXT, Gate, alive, forever, hold, in_background, wait_for, write
 
 
 def children_that(code, count=2):
@@ -94,3 +95,60 @@ def test_child_interpreters_still_run_the_users_sitecustomize(tmp_path):
     code = "import os, sitecustomize; print(sitecustomize.MARK == os.getpid(), os.environ['TF_FORCE_GPU_ALLOW_GROWTH'])"
     stage = vacate.stage(subprocess.check_output, env={"PYTHONPATH": str(tmp_path / "site")})
     assert stage([sys.executable, "-c", code], stderr=subprocess.STDOUT) == b"True true\n"
+
+
+@pytest.mark.parametrize("blocked", ["stdout", "log handler", "hook"])
+def test_the_watchdog_goes_on_while_the_caller_is_blocked(gpu, gate, program, tmp_path, blocked):
+    caller = program(f"""
+        import logging, os, sys, threading, support, vacate
+        gate, stuck = support.Gate({str(tmp_path)!r}), support.Gate({str(tmp_path)!r}, "stuck")
+
+        @vacate.stage(gpu_memory="1GiB")
+        def greedy(blocked):
+            if blocked == "stdout":
+                threading.Thread(target=print, args=("x" * 1_000_000,), daemon=True).start()
+            else:
+                logging.warning("news")
+            gate.pass_through(os.getpid())
+            support.hold("4GiB")
+            support.forever()
+
+        handler = logging.Handler()
+        handler.emit = lambda _: {blocked == "log handler"} and stuck.pass_through()
+        logging.root.addHandler(handler)
+        hook = lambda event: event.kind == "started" and {blocked == "hook"} and stuck.pass_through()
+        try:
+            vacate.run(greedy.bind({blocked!r}), on_event=hook)
+        except vacate.MemoryLimitError as error:
+            print(error, file=sys.stderr)
+    """)
+    worker, stuck = gate.news(), Gate(tmp_path, "stuck")
+    wait_for(lambda: select.select([caller.stdout], [], [], 0)[0] if blocked == "stdout" else stuck.arrived)
+    gate.open()
+    wait_for(lambda: not alive(worker), "the watchdog", seconds=20)
+    stuck.open()
+    assert "budget of 1 GiB" in caller.communicate()[1]
+
+
+ONNX = "[ONNXRuntimeError] : 6 : RUNTIME_EXCEPTION : Non-zero status code returned while running Conv node. "
+
+
+@pytest.mark.parametrize(
+    ("error", "out_of_memory"),
+    [
+        (Exception(ONNX + "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer"), True),
+        (Exception(ONNX + "Available memory of 5 is smaller than requested bytes of 9"), True),
+        (RuntimeError("/onnxruntime_src/cuda_call.cc:121 CUDA failure 2: out of memory ; GPU=0"), True),
+        (RuntimeError("/onnxruntime_src/cuda_call.cc:121 CUDA failure 209: no kernel image"), False),
+        (MemoryError("std::bad_alloc: out_of_memory: CUDA error at: rmm/mr/device/cuda_memory_resource.hpp"), True),
+        (MemoryError("std::bad_alloc: RMM failure at:pool_memory_resource.hpp:179: Maximum pool size exceeded"), True),
+        (MemoryError("std::bad_alloc"), False),
+    ],
+)
+def test_onnx_runtime_and_rmm_running_out_of_memory_is_recognised_by_their_reported_texts(error, out_of_memory):
+    def fail():
+        raise error
+
+    with pytest.raises(vacate.MemoryLimitError if out_of_memory else type(error)) as caught:
+        vacate.stage(fail)()
+    assert str(error) in str(caught.value)

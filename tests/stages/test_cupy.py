@@ -33,3 +33,9 @@ def test_running_out_of_memory_is_recognised():
 
     with pytest.raises(vacate.MemoryLimitError, match="allocating 8 bytes"):
         vacate.stage(fail, preload=[])()
+
+
+def test_the_cap_follows_the_size_of_the_devices_context(machine):
+    machine(context_overhead="620MiB")
+    stage = vacate.stage(lambda: __import__("cupy") and os.environ["CUPY_GPU_MEMORY_LIMIT"], gpu_memory="2GiB")
+    assert [int(stage()) for _ in range(2)] == [2 * GiB - 820 * MiB] * 2

@@ -38,7 +38,8 @@ def test_under_a_budget_memory_still_grows_and_stays_within_it(gpu, boilerplate)
     assert GiB < capped(12, boilerplate) <= 2 * GiB  # growth alone would have doubled to 2350 MiB
 
 
-def test_past_the_budget_tensorflow_itself_refuses(gpu):
+def test_past_the_budget_tensorflow_itself_refuses(machine):
+    gpu = machine(context_overhead="620MiB")  # more than an H100's
     with pytest.raises(vacate.MemoryLimitError, match="within its gpu_memory budget of 2 GiB") as caught:
         vacate.stage(fill, gpu_memory="2GiB")(30, boilerplate=True)
     assert "ResourceExhaustedError" in str(caught.value) and caught.value.__cause__
@@ -141,3 +142,32 @@ def test_after_the_first_stage_tensorflow_and_transform_are_already_loaded(gpu):
         print(first == second, *second[1:], "tensorflow" in sys.modules)
     """)
     assert printed.split() == ["True", "True", "2", "False"]
+
+
+@pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)
+def test_the_cap_leaves_room_for_a_large_context_and_for_kernels_that_load_later(machine, knobs):
+    rig = machine(context_overhead="620MiB", kernel_bytes="150MiB", **knobs)
+
+    def fill_up():
+        import tensorflow as tf
+
+        with tf.device("/GPU:0"):
+            kept = [tf.ones([25 * MiB]) for _ in range(9)]
+            return len([kept, tf.ones([25 * MiB]), tf.ones([25 * MiB])])
+
+    for contexts in (2, 3):  # the context is measured once
+        assert 1900 * MiB < vacate.stage(fill_up, gpu_memory="2GiB").with_report().report.gpu_peak_bytes <= 2 * GiB
+        assert len(rig.events("context")) == contexts and rig.events("kernel")
+
+
+def two_tensors():
+    import tensorflow as tf
+
+    with tf.device("/GPU:0"):
+        return len([tf.zeros([int(gib * GiB / 4)]) for gib in (1.1, 1.6)])
+
+
+def test_what_fits_in_the_budget_runs_although_growth_strands_memory(gpu, caplog):
+    stage = vacate.stage(two_tensors, gpu_memory="4GiB")
+    assert stage.options(env={"VACATE_PREALLOCATE": "1"})() == 2 and "trying again" not in caplog.text
+    assert stage() == 2 and "in one piece" in caplog.text

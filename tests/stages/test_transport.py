@@ -363,3 +363,16 @@ def test_importing_vacate_loads_no_framework():
     code = "import sys, vacate, vacate.tft; print(*{'tensorflow', 'apache_beam', 'numpy', 'rich'} & set(sys.modules))"
 
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
+
+
+def test_sending_a_module_by_value_leaves_cloudpickles_registry_alone(tmp_path):
+    code = "import typing\nT = typing.TypeVar('T')\nclass Box(typing.Generic[T]): ...\ndef make(): return Box(), T"
+    write(tmp_path / "unlisted.py", code)
+    printed = python(f"""
+        import importlib.util, sys, cloudpickle, vacate
+        spec = importlib.util.spec_from_file_location("unlisted", {str(tmp_path / "unlisted.py")!r})
+        spec.loader.exec_module(module := sys.modules.setdefault("unlisted", importlib.util.module_from_spec(spec)))
+        box, variable = vacate.stage(lambda: module.make())()
+        print(type(box) is module.Box, variable is module.T, cloudpickle.list_registry_pickle_by_value())
+    """)
+    assert printed == "True True set()\n"

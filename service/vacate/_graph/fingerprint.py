@@ -14,7 +14,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +29,9 @@ from . import sources
 
 _NUMBERS = frozenset({int, float, complex, bool, type(None), type(...)})
 _PLAIN = _NUMBERS | {str, bytes}
+_LABELS_AT_ONCE = 1000
+_MANY_ROWS = 100
+_flatten = itertools.chain.from_iterable
 _FIRST_HOMES = {now: first for first, now in MOVED_MODULES.items()}
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), threading.local, type(sys.stdout), io.TextIOWrapper)
 _CLASS_BOOKKEEPING = frozenset(
@@ -43,54 +46,85 @@ class DoubtError(Exception):
 class Walker:
     """Hashes data. The user's code that it meets is set aside in `code`, and every string in `texts`."""
 
-    def __init__(self, stand_in: Callable[[Any], str | None] = lambda _: None) -> None:
+    def __init__(
+        self, stand_in: Callable[[Any], str | None] = lambda _: None, hashed_apart: Sequence[Iterable[int]] = ()
+    ) -> None:
+        """`stand_in` gives the label of a node, or of an object whose id is in one of `hashed_apart`."""
+        self._hashed_apart = hashed_apart
         self.code: list[Any] = []
         self.texts: list[str] = []
         self._stand_in = stand_in
 
-    def digest(self, root: Any, ancestors: dict[int, tuple[int, Any]] | None = None) -> str:
-        seen = ancestors.copy() if ancestors else {}  # holds each object too, so that its id is not reused
+    def digest(self, root: Any, ancestors: dict[int, int] | None = None) -> str:
+        """The hash of a label for each part of `root`, in order. Stored resume keys depend on every byte of it."""
+        seen = ancestors.copy() if ancestors else {}
+        kept: list[Any] = []  # so that the ids in `seen` are not reused
+        labels: list[Any] = []
+        plain: list[Any] = []
         hashed, todo = hashlib.sha256(), [root]
         while todo:
             value = todo.pop()
             kind = type(value)
-            label: Any
             if kind in _PLAIN:
-                label = value
-                if kind is str:
-                    self.texts.append(value)
+                labels.append(value)
+                plain.append(value)
             elif id(value) in seen:
-                label = "again", seen[id(value)][0]
-            elif value is not root and (label := self._stand_in(value)) is not None:
-                label = "elsewhere", label
+                labels.append(("again", seen[id(value)]))
+            elif value is not root and (elsewhere := self._stand_in(value)) is not None:
+                labels.append(("elsewhere", elsewhere))
             elif kind is pickle.PickleBuffer:
-                label = "buffer", hashlib.sha256(value.raw()).digest()
-            elif kind in (set, frozenset):
-                plain = set(map(type, value)) <= _PLAIN | {tuple}
-                context = None if plain else {**seen, id(value): (-1, value)}
-                label = kind.__name__, sorted(self.digest(member, context) for member in value)
+                labels.append(("buffer", hashlib.sha256(value.raw()).digest()))
+            elif kind is set or kind is frozenset:
+                context = None if set(map(type, value)) <= _PLAIN | {tuple} else {**seen, id(value): -1}
+                labels.append((kind.__name__, sorted(self.digest(member, context) for member in value)))
             else:
-                # Whether two equal, flat tuples are one object is the compiler's choice.
-                if kind is not tuple or not _PLAIN.issuperset(map(type, value)):
-                    seen[id(value)] = len(seen), value
-                label, parts = self._open(value)
-                if len(parts) > 1 and (kinds := set(map(type, parts))) <= _PLAIN:
-                    # The same bytes as one by one: marshal writes a list as five bytes, and then its items.
-                    hashed.update(marshal.dumps(label, 2) + marshal.dumps(parts, 2)[5:])
-                    self.texts += parts if kinds == {str} else [part for part in parts if type(part) is str]
-                    continue
-                todo += reversed(parts)
-            hashed.update(marshal.dumps(label, 2))  # later versions also record identities
+                label, parts = (("dict", len(value)), [*_flatten(value.items())]) if kind is dict else self._open(value)
+                labels.append(label)
+                flat = _PLAIN.issuperset(map(type, parts))
+                if not (flat and kind is tuple):  # the compiler decides whether equal, flat tuples are one object
+                    seen[id(value)] = len(seen)
+                    kept.append(value)
+                if flat:
+                    labels += parts
+                    plain += parts
+                elif len(parts) >= _MANY_ROWS and self._is_table(parts, seen):
+                    seen.update(zip(map(id, parts), itertools.count(len(seen))))
+                    kept.append(parts)
+                    hashed.update(_bytes_of(labels))
+                    labels.clear()
+                    self._hash_table(parts, hashed.update)
+                else:
+                    todo += reversed(parts)
+            if len(labels) > _LABELS_AT_ONCE or not todo:
+                hashed.update(_bytes_of(labels))
+                self.texts += _texts_among(plain)
+                labels.clear()
+                plain.clear()
         return hashed.hexdigest()
+
+    def _is_table(self, rows: list[Any], seen: dict[int, int]) -> bool:
+        """Whether these are flat dicts, each met for the first time."""
+        if set(map(type, rows)) != {dict} or len(ids := set(map(id, rows))) < len(rows):
+            return False
+        cells = itertools.chain(_flatten(rows), _flatten(map(dict.values, rows)))
+        fresh = seen.keys().isdisjoint(ids) and all(ids.isdisjoint(some) for some in self._hashed_apart)
+        return fresh and _PLAIN.issuperset(map(type, cells))
+
+    def _hash_table(self, rows: list[dict[Any, Any]], update: Callable[[memoryview], None]) -> None:
+        """What `digest` would do for each row, without a loop in Python."""
+        for at in range(0, len(rows), _MANY_ROWS):
+            some = rows[at : at + _MANY_ROWS]
+            heads = zip(zip(itertools.repeat("dict"), map(len, some)))
+            labels = list(_flatten(_flatten(zip(heads, map(_flatten, map(dict.items, some)), strict=True))))
+            update(_bytes_of(labels))
+            self.texts += set(_texts_among(labels))
 
     def _open(self, value: Any) -> tuple[Any, list[Any]]:
         kind = type(value)
         if kind in (list, tuple):
-            if set(map(type, value)) <= _NUMBERS:
+            if _NUMBERS.issuperset(map(type, value)):
                 return (kind.__name__, value), []
             return (kind.__name__, len(value)), list(value)
-        if kind is dict:
-            return ("dict", len(value)), list(itertools.chain.from_iterable(value.items()))
         if kind is bytearray:
             return ("bytearray", value), []
         if issubclass(kind, os.PathLike) and not libraries.is_users_definition(kind):
@@ -133,6 +167,15 @@ class CodeWalker(Walker):
             return label, _function_parts(value)
         members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_BOOKKEEPING)
         return label, [type(value), value.__bases__, dict(members)]
+
+
+def _texts_among(values: list[Any]) -> Iterable[str]:
+    return itertools.compress(values, map(isinstance, values, itertools.repeat(str)))
+
+
+def _bytes_of(labels: list[Any]) -> memoryview:
+    # marshal writes a list as five bytes and then its items. Versions after 2 also record identities.
+    return memoryview(marshal.dumps(labels, 2))[5:]
 
 
 def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:

@@ -5,6 +5,8 @@ A container is searched for nodes once, however many nodes it is bound to.
 
 import collections
 import copy
+import gc
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,7 +98,10 @@ class Graph:
         while todo:
             container = todo.popleft()
             items = _items(container)
-            if _is_flat(items):
+            inner = _containers_in_plain_data(items) if len(items) >= _MANY else None
+            if inner is not None and self._without_nodes.isdisjoint(inner):
+                self._without_nodes |= inner
+                self._first_user.update(dict.fromkeys(inner, user))
                 continue
             for item in items:
                 kind = type(item)
@@ -119,12 +124,31 @@ class Graph:
         return list(nodes)
 
 
-def _is_flat(items: Collection[Any]) -> bool:
-    """Whether these are many small texts or numbers. A loop in Python would take longer than pickling them."""
-    if len(items) < _MANY:
-        return False
-    kinds = set(map(type, items))
-    return kinds <= _SCALARS or (kinds <= {str, bytes} and max(map(len, items)) < LARGE)
+def _containers_in_plain_data(items: Collection[Any]) -> set[int] | None:
+    """The ids of the containers among `items`, at any depth, or None unless all else is numbers and small texts.
+
+    It works a whole level at a time, since a loop in Python over a million rows takes longer than pickling them.
+    """
+    found: set[int] = set()
+    while items:
+        kinds = set(map(type, items))
+        if not kinds <= _SCALARS | {str, bytes, *_CONTAINERS}:
+            return None
+        if max(map(len, _of_kinds(items, kinds, {str, bytes})), default=0) >= LARGE:
+            return None
+        level = _of_kinds(items, kinds, {*_CONTAINERS})
+        ids = set(map(id, level))
+        if len(ids) < len(level) or not found.isdisjoint(ids):
+            level = list({id(one): one for one in level if id(one) not in found}.values())
+        found |= ids
+        items = gc.get_referents(*level)
+    return found
+
+
+def _of_kinds(items: Collection[Any], kinds: set[type], wanted: set[type]) -> Collection[Any]:
+    if kinds <= wanted or kinds.isdisjoint(wanted):
+        return items if kinds <= wanted else ()
+    return list(itertools.compress(items, map(wanted.__contains__, map(type, items))))
 
 
 def _items(container: Any) -> Collection[Any]:

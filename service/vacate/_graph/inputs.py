@@ -15,14 +15,14 @@ from .fingerprint import DoubtError
 MOST_FILES = 100_000
 _LONGEST_PATH = 4096
 _FEW_TEXTS = 50  # for which asking the file system costs less than listing folders
-_HEAD = 2
-_HEAD_OF = operator.itemgetter(slice(_HEAD))
+_HEAD_LENGTHS = (2, 4, 8)
 _MAGIC = re.compile(r"[*?[]")
-_WILDCARDS = re.compile(r"\[.[^]]*\]+|[*?[\]]")
+_WILDCARDS = re.compile(r"\[.*\]|[*?[]")
 _LOCAL = re.compile(r"(?:file|local):(?://(?:localhost)?)?(?=/)|(?:file|local)://|sqlite:///", re.IGNORECASE)
 _REMOTE = re.compile(
     r"(gs|gcs|s3[an]?|r2|oss|cos|(web)?hdfs|viewfs|abfss?|wasbs?|adl|azfs|az|dbfs|hf|s?ftp|smb)://", re.IGNORECASE
 )
+_ADDRESS = re.compile(f"{_LOCAL.pattern}|{_REMOTE.pattern}", re.IGNORECASE)
 
 
 def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
@@ -58,32 +58,34 @@ def _plausible(texts: Sequence[str]) -> set[str]:
         here, root = _Listing("."), _Listing("/")
     except OSError:
         return set(texts)
-    heads = {head for head in set(map(_HEAD_OF, texts)) if head.startswith(("/", "~", ".")) or here.may_start(head)}
-    found = {text for text in texts if text[:_HEAD] in heads or ":/" in text}
-    return {
-        text
-        for text in found
-        if text.startswith(("~", ".")) or ":/" in text or (root if text.startswith("/") else here).may_hold(text)
-    }
+    found = {text for text in texts if ":/" in text and _ADDRESS.search(text)}
+    for length in _HEAD_LENGTHS:  # most texts fail on their first letters, and few of those are different
+        head_of = operator.itemgetter(slice(length))
+        heads = {head for head in set(map(head_of, texts)) if (root if head[:1] == "/" else here).may_start(head)}
+        texts = [text for text in texts if text[:length] in heads] if heads else ()
+    return found | {text for text in texts if (root if text[:1] == "/" else here).may_hold(text)}
 
 
 class _Listing:
     """A folder's names. Letter case is ignored, since some file systems do so."""
 
     def __init__(self, folder: str) -> None:
-        self._names = {name.casefold() for name in os.listdir(folder)}
-        self._heads = {name[:length] for name in self._names for length in range(1, _HEAD + 1)}
+        self._names = {name.casefold() for name in (*os.listdir(folder), ".", "..")}
+        self._heads = {name[:length] for name in self._names for length in range(_HEAD_LENGTHS[-1] + 1)}
         self._joined = "/".join(self._names)
 
     def may_start(self, head: str) -> bool:
-        literal = re.split(r"[*?[/]", head)[0].casefold()[:_HEAD]
-        return not literal or literal in self._heads
+        literal = _MAGIC.split(_first_name(head))[0]
+        return head.startswith("~") or literal[: _HEAD_LENGTHS[-1]] in self._heads
 
     def may_hold(self, path: str) -> bool:
-        first = path.lstrip("/").partition("/")[0].casefold()
-        if first in self._names or first.startswith("."):
+        if path.startswith("~") or (name := _first_name(path)) in self._names:
             return True
-        return bool(_MAGIC.search(first)) and all(part in self._joined for part in _WILDCARDS.split(first))
+        return bool(_MAGIC.search(name)) and all(part in self._joined for part in _WILDCARDS.split(name))
+
+
+def _first_name(path: str) -> str:
+    return path.lstrip("/").partition("/")[0].casefold()
 
 
 def _matches(text: str) -> list[str]:

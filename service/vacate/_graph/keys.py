@@ -91,7 +91,7 @@ class Keys:
                 self._shared[id(part)] = constant
             return constant.digest
 
-        walker = Walker(stand_in)
+        walker = Walker(stand_in, (arguments, self._graph.shared) if step else ())
         digest = walker.digest(value)
         files, refers = inputs.digest(walker.texts, self._workspace)
         return _Data(

@@ -53,7 +53,7 @@ class Journal:
             self.folder.mkdir()
             write_json(self.folder / "run.json", RunHeader(FORMAT, time.time(), finals))
         except OSError as error:
-            raise WorkspaceError(f"the workspace {workspace.root} cannot be written: {error}.") from error
+            raise workspace.unusable(error) from error
 
     def keep(
         self, index: int, inputs: list[int], report: Report, timeline: Timeline | None, attempt: str | None = None

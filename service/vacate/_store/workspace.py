@@ -70,8 +70,11 @@ class Workspace:
             for name in ("attempts", "runs", *SHELVES) if create else ():
                 (self.root / name).mkdir(exist_ok=True)
         except OSError as error:
-            remedy = remedy_for(error, "Choose another")
-            raise WorkspaceError(f"the workspace {self.root} cannot be used: {error}. {remedy}.") from error
+            raise self.unusable(error) from error
+
+    def unusable(self, error: OSError) -> WorkspaceError:
+        remedy = remedy_for(error, "Choose another")
+        return WorkspaceError(f"the workspace {self.root} cannot be used: {error}. {remedy}.")
 
     def _refuse_a_strangers_folders(self) -> None:
         """`vacate gc` empties these, so they must be ours from the start."""
@@ -155,7 +158,7 @@ class Run:
                 self._claims = Private(lambda: os.open(folder / "claims", os.O_WRONLY | os.O_CREAT, 0o666))
                 fcntl.flock(self._claims.fd, fcntl.LOCK_EX)
         except OSError as error:
-            raise WorkspaceError(f"the workspace {workspace.root} cannot be written: {error}.") from error
+            raise workspace.unusable(error) from error
 
     def claim(self, attempts: list[str]) -> None:
         with self.workspace.locked():

@@ -46,9 +46,10 @@ def measured() -> dict[str, Cap]:
 
 
 def _measure_context(entry: str) -> int:
+    import shlex  # here, since every Python that a stage starts imports this module
     import subprocess
 
-    command = [*os.environ.get(CONTEXT_PROBE, "").split("\n"), entry]
+    command = [*shlex.split(os.environ.get(CONTEXT_PROBE, "")), entry]
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         return int(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=_PROBE_SECONDS))
     return 0

@@ -18,7 +18,7 @@ _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 class Limits:
     devices: Sequence[str] | None  # the entries of CUDA_VISIBLE_DEVICES; None leaves that as it is
     caps: Mapping[str, Cap] = field(default_factory=dict)  # by entry
-    context_probe: Sequence[str] = ()  # a command that measures a context, for a cap that does not know its size
+    context_probe: str = ""  # a command line that measures a context, for a cap that does not know its size
 
 
 def for_stage(base: Mapping[str, str], limits: Limits) -> dict[str, str]:
@@ -27,7 +27,7 @@ def for_stage(base: Mapping[str, str], limits: Limits) -> dict[str, str]:
     if limits.devices is not None:
         env["CUDA_VISIBLE_DEVICES"] = env[DEVICES] = ",".join(limits.devices)
     if limits.caps:
-        env[CAPS], env[CONTEXT_PROBE] = caps.encode(limits.caps), "\n".join(limits.context_probe)
+        env[CAPS], env[CONTEXT_PROBE] = caps.encode(limits.caps), limits.context_probe
     for framework in FRAMEWORKS:
         framework.configure(env, list(limits.caps.values()))
     return env

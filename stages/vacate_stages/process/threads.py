@@ -30,7 +30,7 @@ _LOOK_SECONDS = 0.5
 _BUSY_SHARE = 0.1  # of a core; a thread that only polls takes far less
 _MOST_OBJECTS = 20_000
 _CONTAINERS = (list, tuple, set, dict, collections.deque, queue.SimpleQueue, CellType, MethodType, functools.partial)
-_PLUMBING = ("threading", "queue", "concurrent.futures.thread", "concurrent.futures.process")
+_PLUMBING = ("threading", "queue", *(f"concurrent.futures.{part}" for part in ("thread", "process", "_base")))
 
 
 class UnfinishedError(Exception):
@@ -79,7 +79,7 @@ def _wait_while_working(waiter: threading.Thread, output_dir: str, tell: Callabl
             threads = [thread for thread in threads if _may_write_more(thread, output_dir, wrote)]
             if not threads:
                 return
-            if now - active_at >= LONGEST_PAUSE or _all_blocked():
+            if now - active_at >= LONGEST_PAUSE or all(_is_stuck(_stack(thread)) for thread in threads):
                 raise UnfinishedError(
                     f"returned while its thread {_names(threads)} had stalled, and may have had more to write to "
                     "output_dir(). Join the thread before returning, or make it a daemon if its work does not matter"
@@ -122,11 +122,13 @@ def _is_blocked(stack: Sequence[FrameType]) -> bool:
     return bool(stack) and stack[0].f_globals is vars(threading) and stack[0].f_locals.get("timeout", 0) in (None, -1)
 
 
-def _all_blocked() -> bool:
-    """Whether nothing is left to wake a blocked thread. Libraries' daemons, which are always there, do not count."""
-    threads = [one for one in threading.enumerate() if one is not threading.current_thread()]
-    stacks = [_stack(one) for one in threads if not one.daemon or any(map(_is_users, _stack(one)))]
-    return all(map(_is_blocked, stacks))
+def _is_stuck(stack: Sequence[FrameType]) -> bool:
+    """Whether it is blocked on something that no running thread has within reach."""
+    if not _is_blocked(stack):
+        return False
+    awaited = id(stack[0].f_locals.get("self"))
+    others = (_stack(one) for one in threading.enumerate() if one is not threading.current_thread())
+    return not any(awaited in map(id, _within_reach(other)) for other in others if not _is_blocked(other))
 
 
 def _may_write_more(thread: threading.Thread, output_dir: str, wrote: bool) -> bool:
@@ -135,9 +137,9 @@ def _may_write_more(thread: threading.Thread, output_dir: str, wrote: bool) -> b
     if _is_blocked(stack) and not users:
         return False
     reached = [one for one in _within_reach(stack) if _names_output(one, output_dir)]
-    if _is_blocked(stack) and _all_blocked():  # nothing will wake it, so only a file that it has open is unfinished
-        return any(isinstance(one, io.IOBase) and not one.closed and one.writable() for one in reached)
-    return bool(reached) or (users and (wrote or os.getcwd().startswith(output_dir)))
+    if _is_stuck(stack):  # it will write nothing more, so only a file that it has open is unfinished
+        return any(isinstance(one, io.IOBase) and one.writable() for one in reached)
+    return bool(reached) or (users and (wrote or os.path.realpath("/proc/self/cwd").startswith(output_dir)))
 
 
 def _within_reach(stack: Sequence[FrameType]) -> Iterator[object]:

@@ -1,0 +1,113 @@
+"""Whatever a stage's tree holds on a device that it was not given is verified too, and nobody else's is."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import simgpu
+import vacate
+from simgpu import GiB
+from support import CONTEXT, cli, hold, in_background, python, wait_for, write
+
+pytestmark = pytest.mark.filterwarnings("ignore:vacate.*which it was not given")
+
+C_PROGRAM = """
+    #include <stdlib.h>
+    int cuInit(int), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *), cuMemAlloc_v2(void **, long);
+    int main(void) {
+        void *context, *memory;
+        setenv("CUDA_VISIBLE_DEVICES", "1", 1);
+        return cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context)
+            || cuMemAlloc_v2(&memory, 4L << 30);
+    }
+"""
+
+
+def own_environment():
+    return {name: os.environ[name] for name in ("SIMGPU_DIR", "LD_LIBRARY_PATH")}
+
+
+def python_child(ending="pass"):
+    code = f"import simgpu, os, time; simgpu.allocate('4GiB', 1); print(flush=True); {ending}"
+    env = own_environment() | {"PYTHONPATH": os.path.dirname(simgpu.__file__)}
+    return subprocess.Popen([sys.executable, "-c", code], env=env, stdout=subprocess.PIPE)
+
+
+def worker_itself():
+    os.putenv("CUDA_VISIBLE_DEVICES", "1")
+    simgpu.allocate("4GiB")
+
+
+WAYS = {
+    "a child that ends": lambda: python_child().wait(),
+    "a child that is left running": lambda: python_child("time.sleep(600)").stdout.readline(),
+    "a brief program in C": lambda: os.system("./brief"),
+    "the worker itself": worker_itself,
+}
+
+
+@pytest.fixture
+def two(machine, monkeypatch):
+    rig = machine(gpus=2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", rig.devices[0].uuid)
+    subprocess.run(["cc", write("brief.c", C_PROGRAM), simgpu.build() / "libcuda.so.1", "-o", "brief"], check=True)
+    return rig
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+@pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)
+@pytest.mark.parametrize("way", WAYS)
+def test_memory_on_another_device_withholds_the_outputs(two, way, knobs, gpus):
+    two.set(hold_release=1, **knobs)
+    with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1") as caught:
+        vacate.stage(WAYS[way], gpus=gpus, release_timeout=0.1)()
+    assert (
+        caught.value.report.gpu_held_bytes == 4 * GiB + CONTEXT and two.devices[1].uuid in caught.value.report.devices
+    )
+
+
+def test_the_call_waits_for_that_memory_and_says_that_no_lease_covered_it(two):
+    two.set(release_lag_ms=300)
+    with pytest.warns(RuntimeWarning, match="used GPU 1, which it was not given"):
+        report = vacate.stage(WAYS["a child that ends"], gpus=0).with_report().report
+    assert (report.verdict, two.used(1)) == ("released", 0)
+    two.set(hold_release=1)
+    assert cli("exec", "--gpus", "0", "--release-timeout", "0", "./brief").returncode == 3
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+@pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)
+def test_others_work_on_another_device_raises_no_alarm(two, gate, stranger, monkeypatch, knobs, gpus):
+    def shell_out():
+        gate.arrive()
+        wait_for(lambda: subprocess.run(["test", "-e", "over"]).returncode == 0)
+
+    two.set(**knobs)
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        other = stranger("1GiB")
+    call = in_background(vacate.stage(shell_out, gpus=gpus, release_timeout=0.1).with_report)
+    gate.news()
+    other("allocate('1GiB')")
+    vacate.stage(hold, env={"CUDA_VISIBLE_DEVICES": two.devices[1].uuid})("2GiB")
+    other("allocate('1GiB')")
+    write("over", "")
+    assert (call.result().report.verdict, len(call.result().report.devices)) == (["no_gpu", "released"][gpus], gpus)
+
+
+def test_a_lone_worker_with_no_gpu_never_touches_the_driver(gpu):
+    code = "import vacate; vacate.stage(abs, gpus=0)(1); print('libnvidia-ml' in open('/proc/self/maps').read())"
+    assert python(code) == "False\n"
+
+
+def test_a_hung_driver_does_not_stop_a_command_that_has_no_gpu(gpu):
+    gpu.set(nvml_hangs=1)
+    assert cli("exec", "--gpus", "0", "true").returncode == 0
+
+
+def test_a_child_with_cuda_on_a_machine_that_cannot_be_read_is_unverified(two):
+    two.set(no_permission_init=1)
+    with pytest.raises(vacate.MemoryNotReleasedError, match="could not be watched"):
+        vacate.stage(WAYS["a child that is left running"], gpus=0)()
