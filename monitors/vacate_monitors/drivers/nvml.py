@@ -17,7 +17,8 @@ QUERY_SECONDS = 5.0
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu")
 
 _TRIES = 25
-_IDLE_BYTES = 16 << 20  # far below a context, so no process was missed by the list and the reading cannot be torn
+_KINDS = ("Compute", "Graphics", "MPSCompute")
+_IDLE_BYTES = 16 << 20  # far below a context, so no list can have a process, and the reading cannot be torn
 _NO_FIGURE = (1 << 64) - 1
 _FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, deadline.NoAnswerError, UnicodeDecodeError)
 _MISSING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -233,11 +234,11 @@ class _Lists(NamedTuple):
     mps_clients: frozenset[int] = frozenset()
 
 
-def _process_lists(handles: Sequence[Any]) -> _Lists:
-    rows: dict[str, list[tuple[int, int]]] = {"Compute": [], "Graphics": [], "MPSCompute": []}
-    for kind, found in rows.items():
+def _process_lists(handles: Sequence[Any], kinds: Sequence[str] = _KINDS) -> _Lists:
+    rows: dict[str, list[tuple[int, int]]] = {kind: [] for kind in _KINDS}
+    for kind in kinds:
         try:
-            found += [row for handle in handles for row in _rows(handle, kind)]
+            rows[kind] = [row for handle in handles for row in _rows(handle, kind)]
         except pynvml.NVMLError as error:
             if _code(error) not in (*_MISSING, pynvml.NVML_ERROR_NO_PERMISSION):
                 raise
@@ -251,11 +252,12 @@ def _process_lists(handles: Sequence[Any]) -> _Lists:
 
 
 def _read_untorn(handles: Sequence[Any]) -> Reading:
+    first = _memory(handles[0])
+    if first and first[1] <= _IDLE_BYTES and _process_lists(handles, ["Compute"]).entries == {}:
+        return Reading(used=first[1], entries={})
     after = _process_lists(handles)
     for attempt in range(_TRIES):
         before, first = after, _memory(handles[0])
-        if before.entries == {} and first and first[1] <= _IDLE_BYTES:
-            return Reading(used=first[1], entries={}, torn=attempt > 0)
         second, after = _memory(handles[0]), _process_lists(handles)
         if before == after and first == second:
             return Reading(used=first[1] if first else None, torn=attempt > 0, **after._asdict())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,6 +19,8 @@ from .cancel import NotStarted
 from .gate import Destination, Gate, Outcome, Sealed
 from .session import Ending, Request, Session
 from .spec import Caller, StageSpec
+
+MOST_DEAD_WORKERS = 6
 
 _observers: list[Callable[[Report], None]] = []
 
@@ -48,6 +51,7 @@ def run(spec: StageSpec, request: Request, destination: Destination, caller: Cal
 def _run(spec: StageSpec, request: Request, gate: Gate, caller: Caller) -> Outcome:
     tries: list[Ending] = []
     sealed = Sealed(request.folder, request.temporary)
+    dead_workers = itertools.count()
     while True:
         try:
             if tries:
@@ -67,7 +71,10 @@ def _run(spec: StageSpec, request: Request, gate: Gate, caller: Caller) -> Outco
         try:
             sealed = session.submit(request)
         finally:
-            tries.append(ending := session.close())
+            ending = session.close()
+        if ending.worker_was_dead and next(dead_workers) < MOST_DEAD_WORKERS:
+            continue
+        tries.append(ending)
         again = another_try(spec, ending) if gate.lets_through(ending.judgement) and not caller.cancel.level else None
         if all(one.judgement.clear for one in tries):
             caller.emit(EventKind.VERIFIED, ending.report.evidence)

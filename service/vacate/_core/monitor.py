@@ -61,8 +61,15 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
 
     def start(self) -> None:
-        if self._thread.ident is None:
+        """It is put off until it is needed, since a thread would add a tenth to the shortest stages."""
+        if self._thread.ident is None and not self._over.is_set():
             self._thread.start()
+
+    def start_if_due(self, longest: float) -> float:
+        """How long the caller may wait before it asks again."""
+        if (left := self.sampler.due - time.monotonic()) <= 0:
+            self.start()
+        return left if self._thread.ident is None and left > 0 else longest
 
     def look_last(self, leaving: Leaving) -> None:
         """Sample once more, while the worker waits to be let go."""

@@ -32,7 +32,6 @@ from .spec import Caller, StageSpec
 
 _CANCEL_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 10.0
-_MOST_DEAD_WORKERS = 6
 _UNKNOWN_LEASES_SECONDS = 10.0
 
 
@@ -57,6 +56,7 @@ class Ending:
     fallback: Fallback | None  # what to change for another try, if it ran out of memory
     warnings: list[str]
     timeline: dict[str, Any]
+    worker_was_dead: bool  # the idle worker had died before it was used, so the stage is not to blame
 
 
 class _Phases:
@@ -92,23 +92,21 @@ class Session:
         phases.end("queued")
         try:
             modules = preloads.modules_for(spec, first.libraries)
-            for _ in range(_MOST_DEAD_WORKERS):
-                tree = ProcessTree(launcher.borrow(modules, env, not spec.uses_terminal, caller.cancel.check))
-                with contextlib.ExitStack() as undo:
-                    undo.callback(tree.close)
-                    place, baseline = _take_baseline(spec, place, caller)
-                    session = cls(spec, caller, place, tree, baseline, phases)
-                    if session._start(first, env):
-                        undo.pop_all()
-                        return session
-            raise launcher.LaunchError("its workers keep dying before they get the job.")
+            tree = ProcessTree(launcher.borrow(modules, env, not spec.uses_terminal, caller.cancel.check))
+            with contextlib.ExitStack() as undo:
+                undo.callback(tree.close)
+                place, baseline = _take_baseline(spec, place, caller)
+                session = cls(spec, caller, place, tree, baseline, phases)
+                session._start(first, env)
+                undo.pop_all()
+            return session
         except BaseException as error:
             place.release()
             if isinstance(error, launcher.LaunchError):
                 raise StageCrashedError(f"{spec.who} could not start: {error}") from error
             raise
 
-    def _start(self, first: Request, env: Mapping[str, str]) -> bool:
+    def _start(self, first: Request, env: Mapping[str, str]) -> None:
         spec, lease = self._spec, self._place.lease
         if lease:
             lease.update(self._baseline.watches)
@@ -119,10 +117,11 @@ class Session:
             preload=spec.options.preload or (),
             keep_open=lease.descriptors() if lease else (),
             descriptors=spec.descriptors,
+            before_relaying=self._monitor.start,
             on_progress=functools.partial(self._caller.emit, EventKind.PROGRESS),
             on_spawning=self._escapes.prepare,
         )
-        return self._tree.start(setup)
+        self._tree.start(setup)
 
     def submit(self, request: Request) -> Sealed:
         """Run the session's one job, to the end of the worker. `close` then says whether it failed."""
@@ -133,12 +132,11 @@ class Session:
                 tree.set_deadline(self._spec.options.timeout)
             tree.send(Job(str(request.folder), str(request.output_dir), request.temporary, last=True))
             self._phases.end("start")
-            self._monitor.start()
             self._caller.emit(EventKind.STARTED, self._place.describe())
             self._caller.on_start(tree)
             began = heartbeat = time.monotonic()
             while not (tree.ended or tree.leaving or cancel.level >= Level.STOP):
-                tree.listen(_CANCEL_POLL_SECONDS)
+                tree.listen(self._monitor.start_if_due(_CANCEL_POLL_SECONDS))
                 if (now := time.monotonic()) - heartbeat >= _HEARTBEAT_SECONDS:
                     heartbeat = now
                     self._caller.emit(EventKind.PROGRESS, f"running for {now - began:.0f} s; {self._usage()}")
@@ -167,7 +165,9 @@ class Session:
         capacities = {device.memory_id: device.capacity for device in self._place.devices}
         timeline = self._monitor.timeline(self._phases.began, capacities)
         warnings = self._warnings + cautions.escapes(self._spec, self._monitor.sampler.escaped_to)
-        return Ending(self._report(judgement), judgement, self._baseline.stored(), error, fallback, warnings, timeline)
+        report, baselines = self._report(judgement), self._baseline.stored()
+        unused = isinstance(error, StageCrashedError) and not self._tree.accepted
+        return Ending(report, judgement, baselines, error, fallback, warnings, timeline, unused)
 
     def _tear_down(self) -> None:
         tree = self._tree

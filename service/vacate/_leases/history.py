@@ -18,7 +18,7 @@ from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError
 from .._report import Report
-from .._store.files import Versioned, from_json, to_json
+from .._store.files import Versioned, encodable, from_json
 from . import runtime
 
 FORMAT = 1
@@ -56,6 +56,7 @@ class Totals(msgspec.Struct):
         sized = all(len(self.counts.get(name, ())) == len(bounds) + 1 for name, bounds in BOUNDS.items())
         if not (sized and self.sums.keys() >= BOUNDS.keys() and self.verdicts.keys() >= {*Verdict}):
             raise ValueError("a total is missing")
+        "".join(one.stage for one in self.recent).encode()  # what cannot be written back counts as damaged
 
     def count(self, report: Report, verdict: Verdict) -> None:
         self.verdicts[verdict.value] += 1
@@ -70,7 +71,7 @@ class Totals(msgspec.Struct):
                 self.counts[name][bisect.bisect_left(BOUNDS[name], figure)] += 1
                 self.sums[name] += figure
         if report.devices:
-            name, ended = report.stage[:LONGEST_NAME], round(time.time())
+            name, ended = encodable(report.stage[:LONGEST_NAME]), round(time.time())
             self.recent.append(Recent(name, verdict.value, ended, report.gpu_peak_bytes, list(report.devices)))
             del self.recent[:-MOST_RECENT]
 
@@ -87,7 +88,7 @@ def add(report: Report) -> None:
                     os.fchmod(file.fd, 0o666)  # the folder decides who can reach it
             if totals := _parse(text):
                 totals.count(report, report.verdict)
-                os.pwrite(file.fd, to_json(totals).encode().ljust(len(text)), 0)  # one write, so never half
+                os.pwrite(file.fd, msgspec.json.encode(totals).ljust(len(text)), 0)  # one write, so never half
 
 
 def read() -> Totals | None:

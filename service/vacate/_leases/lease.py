@@ -15,6 +15,7 @@ from vacate_monitors.watch import DeviceWatch
 from .._errors import WorkspaceError
 from .._options import Options
 from .._store import upkeep
+from .._store.files import encodable
 from . import policy
 from .records import Record
 from .table import LeaseFile, Table, UnknownError
@@ -44,7 +45,7 @@ class Lease:
         self.candidates = {device.memory_id: device for device in devices}
         size = options.gpu_memory
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
-        self.record = Record(1, name, wanted, options.gpus, parent, reservation, needs_free_room)
+        self.record = Record(1, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
         if reservation:
             self.record.listed = {uuid: [os.getpid()] for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one

@@ -46,9 +46,10 @@ def remember(device: str, floor: int, amount: int | None) -> None:
 
 def on(device: str, level: int) -> Leftovers | None:
     """What earlier stages may still have on a device whose unowned memory is now at `level`. Raises OSError."""
-    folder = runtime.folder() / _FOLDER
+    if not os.path.isdir(folder := os.path.join(runtime.folder(), _FOLDER)):
+        return None
     found: dict[Path, _Stored] = {}
-    for path in folder.glob("*.json") if os.path.isdir(folder) else ():
+    for path in Path(folder).glob("*.json"):
         with contextlib.suppress(FileNotFoundError):
             stored = from_json(path.read_bytes(), _Stored)
             if time.time() - (stored.since if stored else path.stat().st_mtime) > REMEMBERED_SECONDS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import stat
 import time
@@ -10,30 +11,30 @@ from pathlib import Path
 from .._errors import WorkspaceError, remedy_for
 
 _PATIENCE = 0.5
+_as_path = functools.lru_cache(maxsize=4)(Path)
 
 
 def folder() -> Path:
     # Not TMPDIR or XDG_RUNTIME_DIR: they differ between one user's shells, cron jobs and batch jobs.
-    shared = os.environ.get("VACATE_RUNTIME_DIR")
-    return Path(shared).absolute() if shared else Path(f"/tmp/vacate-{os.getuid()}")
+    return _as_path(os.path.abspath(os.environ.get("VACATE_RUNTIME_DIR") or f"/tmp/vacate-{os.getuid()}"))
 
 
 def subfolder(name: str, root: Path | None = None) -> Path:
     """A folder in the runtime folder, open to whoever that is open to. Both are made if they are missing."""
-    root = root or folder()
-    private = root == Path(f"/tmp/vacate-{os.getuid()}") and not os.environ.get("VACATE_RUNTIME_DIR")
+    root, private = root or folder(), not os.environ.get("VACATE_RUNTIME_DIR")
+    path = root / name
     try:
-        if not (root / name).is_dir():
+        if not path.is_dir():
             root.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                (root / name).mkdir()
+                path.mkdir()
                 # Not sticky: any user must be able to clear away another's dead lease.
-                (root / name).chmod(stat.S_IMODE(root.stat().st_mode) & ~stat.S_ISVTX)
+                path.chmod(stat.S_IMODE(root.stat().st_mode) & ~stat.S_ISVTX)
         if private and root.lstat().st_uid != os.geteuid():
             raise PermissionError("it belongs to another user")
     except OSError as error:
         raise unusable(error) from error
-    return root / name
+    return path
 
 
 def unusable(error: OSError) -> WorkspaceError:

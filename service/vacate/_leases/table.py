@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError
 from .._store import upkeep
-from .._store.files import from_json, to_json
+from .._store.files import from_json
 from . import anchors, runtime
 from .records import Record
 
@@ -91,7 +93,7 @@ class LeaseFile:
         if self._file is None or not self._is_in_place():
             self._create()
         assert self._file
-        self._text = to_json(record).encode()
+        self._text = msgspec.json.encode(record)
         os.pwrite(self._file.fd, self._text, 0)
         os.ftruncate(self._file.fd, len(self._text))
 

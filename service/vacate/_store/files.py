@@ -23,6 +23,10 @@ def unique_name(stage: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', stage).strip('_-')[:40] or 'stage'}-{uuid.uuid4().hex[:12]}"
 
 
+def encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
 def to_json(content: Any, **layout: Any) -> str:
     # The standard library does the text, since msgspec refuses the lone surrogates that file names can have.
     return json.dumps(msgspec.to_builtins(content), **layout)

@@ -5,7 +5,9 @@ A helper that the user forks would otherwise hold our locks and sockets open aft
 
 import contextlib
 import ctypes
+import errno
 import os
+import resource
 import threading
 from collections.abc import Callable
 
@@ -56,12 +58,10 @@ def require_spare(extra: int = 0) -> None:
 
     Running out later would look like something else: a missing driver, or a tree with no processes.
     """
-    opened = [os.open("/", os.O_PATH)]
-    try:
-        opened += (os.dup(opened[0]) for _ in range(_NEEDED_FOR_A_STAGE + extra))
-    finally:
-        for fd in opened:
-            os.close(fd)
+    # The lowest free number is always taken first, so this one is in use only when few are left.
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (number := limit - _NEEDED_FOR_A_STAGE - extra) < 0 or _identify(number):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
 def in_memory(name: str) -> int:

@@ -53,6 +53,7 @@ class Setup:
     preload: tuple[str, ...]
     keep_open: Sequence[int]  # the supervisor holds these until the tree is dead
     descriptors: Sequence[int]  # the worker gets copies of these
+    before_relaying: Callable[[], None]  # what follows runs the user's streams and handlers, and may block
     on_progress: Callable[[str], None]
     on_spawning: Callable[[Callable[[], None]], None]  # given a function that lets the worker start its first child
 
@@ -62,6 +63,7 @@ class ProcessTree:
 
     def __init__(self, worker: IdleWorker) -> None:
         self.pids = worker.pids
+        self.accepted = False  # if the tree ends before this is set, the idle worker had died and has run nothing
         self.done: Done | None = None  # of the latest job
         self.leaving: Leaving | None = None
         self.fallback: Fallback | None = None
@@ -70,10 +72,9 @@ class ProcessTree:
         self._worker = worker
         self._token = uuid.uuid4().hex
         self._relays: list[Relay] = []
-        self._accepted = self._begun = False
+        self._begun = False
 
-    def start(self, setup: Setup) -> bool:
-        """False if the idle worker had died, and so has run nothing."""
+    def start(self, setup: Setup) -> None:
         self._setup = setup
         for name in ("stdout", "stderr"):
             self._relays.append(Relay(name))
@@ -83,9 +84,6 @@ class ProcessTree:
             self._worker.channel.send(start, [*(relay.inlet.fd for relay in self._relays), *setup.descriptors])
         for relay in self._relays:
             relay.inlet.close()
-        while not self._accepted and not self.ended:
-            self.listen(None)
-        return self._accepted
 
     def send(self, message: Job | Finish) -> None:
         self.done = None
@@ -101,6 +99,8 @@ class ProcessTree:
         ready = readable([worker.fileno(), supervisor.fileno(), *(relay.fileno() for relay in self._relays)], timeout)
         for relay in self._relays:
             if relay.fileno() in ready:
+                if not self.leaving:
+                    self._setup.before_relaying()
                 relay.pump()
         if worker.fileno() in ready:
             self._hear_worker()
@@ -142,10 +142,12 @@ class ProcessTree:
         elif isinstance(message, Done):
             self.done = message
         elif isinstance(message, Accepted):
-            self._accepted = True
+            self.accepted = True
         elif isinstance(message, Log):
+            self._setup.before_relaying()
             logs.deliver(message)
         elif isinstance(message, Progress):
+            self._setup.before_relaying()
             self._setup.on_progress(message.text)
         elif isinstance(message, Fallback):
             self.fallback = message

@@ -13,6 +13,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -174,6 +175,7 @@ def _touch_pages_while_idle(channel: Channel) -> None:
     """Until it is needed, run some of a job's code. A fork's first touch of each page is most of that code's cost."""
     steps: tuple[Callable[[], object], ...] = (
         time.tzset,
+        threading.enumerate,
         logs.snapshot,
         lambda: pickle.loads(pickle.dumps(Leaving(Done(None), None, cuda.loaded(), (), libraries.imported()))),
         values.touch_pages,

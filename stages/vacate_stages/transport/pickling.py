@@ -141,7 +141,7 @@ def is_importable(module: ModuleType) -> bool:
     spec, file = libraries.find_spec(top.__name__), getattr(top, "__file__", None)
     if spec is None or spec.origin is None or file is None:
         return spec is not None and spec.origin == file
-    return bool(os.path.realpath(spec.origin) == os.path.realpath(file))
+    return bool(spec.origin == file or os.path.realpath(spec.origin) == os.path.realpath(file))
 
 
 def _must_travel_by_value(module: ModuleType | None) -> bool:
