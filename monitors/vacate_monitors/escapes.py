@@ -4,10 +4,12 @@ Such a device is usually busy with other people's work, and a rise on it proves 
 It becomes the stage's only on one of three signs:
 
 - The driver lists one of the tree's processes on it, or the worker says that it has a context there.
-- Its memory rose while a child whose environment offers other devices had CUDA loaded, or ended.
-- It was idle, and memory with no owner appeared between the two looks in which some child ended.
+- Its memory rose while a child whose environment offers other devices had CUDA loaded, or as it ended.
+- It was idle and unleased, and memory with no owner appeared as some child ended, or while a child had
+  CUDA loaded and the stage's own devices were unused.
 """
 
+import collections
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -21,14 +23,18 @@ from .verdict import TOLERANCE
 from .watch import DeviceWatch, UnreadableError
 
 _SECONDS_BETWEEN_LOOKS = 1.0  # while nothing happens in the tree
+_LOOKS_TO_TRUST = 10  # a child that has lived through these without CUDA is not thought to load it as it ends
 
 
 class _Signs(NamedTuple):
     """What happened in the tree since the last look. A process is unconfined if it can see other devices."""
 
     has_cuda: bool  # an unconfined process has CUDA loaded
-    unconfined_ended: bool
-    child_ended: bool
+    unconfined_ended: bool  # one that had CUDA, or that may have loaded it unseen
+    child_may_have: bool  # some child ended, or has CUDA loaded and does not use the stage's own devices
+
+
+_NO_SIGNS = _Signs(False, False, False)
 
 
 class EscapeWatch:
@@ -47,7 +53,9 @@ class EscapeWatch:
         self._late = False  # a process may have reached another device before the baselines were read
         self._pids: set[int] = set()
         self._faults: int | None = None
-        self._unconfined: set[int] = set()
+        self._suspects: set[int] = set()  # unconfined processes, apart from those long seen without CUDA
+        self._looks_without_cuda: collections.Counter[int] = collections.Counter()
+        self._unchecked = _NO_SIGNS  # those of looks in which a device could not be read
         self._due = 0.0
         self._ever_had_cuda = False
         self._problem: str | None = None
@@ -68,7 +76,9 @@ class EscapeWatch:
             inventory = self._driver.inventory()
             self._problem = inventory.problem
             for device in inventory.devices:
-                if not (device.problem or device.shares or device.uuid in self._given):
+                if device.problem:
+                    self._problem = f"{device.label}: {device.problem}"
+                elif not (device.shares or device.uuid in self._given):
                     try:
                         self._others.append(DeviceWatch.begin(self._driver, device))
                     except UnreadableError as error:
@@ -84,14 +94,16 @@ class EscapeWatch:
         """Why a device that the tree may well have used could not be watched."""
         return self._problem if self._ever_had_cuda else None
 
-    def look(self, tree: Sequence[Process], contexts: Collection[str] = (), *, last: bool = False) -> list[DeviceWatch]:
+    def look(
+        self, tree: Sequence[Process], contexts: Collection[str] = (), *, uses_own: bool = False, last: bool = False
+    ) -> list[DeviceWatch]:
         """The devices that turn out to be in use. `contexts` are the worker's, as UUIDs with no prefix."""
         contexts = set(contexts) - {uuid[4:] for uuid in self._given}
         if self._reader is None and len(tree) <= 1 and not contexts:
             return []
         if self._ready and not self._others and not self._problem:
             return []
-        signs = self._signs_in(tree, contexts)
+        signs = _Signs(*map(max, self._signs_in(tree, contexts, uses_own), self._unchecked))
         self._ever_had_cuda |= signs.has_cuda
         self._late |= signs.has_cuda and not self._ready
         if self._reader is None:
@@ -101,21 +113,28 @@ class EscapeWatch:
         if not self._ready or not (any(signs) or last or time.monotonic() >= self._due):
             return []
         self._due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        found = [watch for watch in self._others if self._is_used(watch, signs, contexts)]
+        self._unchecked = _NO_SIGNS
+        found = [watch for watch in self._others if self._is_used(watch, signs, contexts, last)]
         self._others = [watch for watch in self._others if watch not in found]
         self._late = False
         return found
 
-    def _signs_in(self, tree: Sequence[Process], contexts: Collection[str]) -> _Signs:
+    def _signs_in(self, tree: Sequence[Process], contexts: Collection[str], uses_own: bool) -> _Signs:
         pids = {process.pid for process in tree}
         faults = sum(process.reaped_faults for process in (*tree, processes.find(self._root)) if process)
         unconfined = set(filter(self._is_unconfined, pids))
+        with_cuda = set(filter(processes.has_gpu_library, unconfined))
+        # A program can change its own environment, which /proc does not show.
+        programs = () if uses_own else (process.pid for process in tree if not process.forked)
+        child_ended = bool(self._pids - pids) or faults != self._faults
         signs = _Signs(
-            has_cuda=bool(contexts) or any(map(processes.has_gpu_library, unconfined)),
-            unconfined_ended=bool(self._unconfined - pids),
-            child_ended=bool(self._pids - pids) or faults != self._faults,
+            has_cuda=bool(contexts or with_cuda),
+            unconfined_ended=bool(self._suspects - pids),
+            child_may_have=child_ended or any(map(processes.has_gpu_library, programs)),
         )
-        self._pids, self._faults, self._unconfined = pids, faults, unconfined
+        looks = collections.Counter({pid: self._looks_without_cuda[pid] + 1 for pid in unconfined - with_cuda})
+        self._pids, self._faults, self._looks_without_cuda = pids, faults, looks
+        self._suspects = {pid for pid in unconfined if looks[pid] < _LOOKS_TO_TRUST}
         return signs
 
     def _is_unconfined(self, pid: int) -> bool:
@@ -124,21 +143,22 @@ class EscapeWatch:
             return "VmRSS" in processes.status(pid)
         return not set(value.split(",")) <= {*self._names, "", "-1"}
 
-    def _is_used(self, watch: DeviceWatch, signs: _Signs, contexts: Collection[str]) -> bool:
+    def _is_used(self, watch: DeviceWatch, signs: _Signs, contexts: Collection[str], last: bool) -> bool:
         before = watch.last
         if self._late:  # what was listed at the baseline may be ours
             watch.attribution.earlier.clear()
         now = watch.observe(self._root)
         if now.reading.error:
-            watch.last, used = before, signs.has_cuda and not now.reading.torn
+            watch.last, self._unchecked = before, signs
+            used = last and (signs.has_cuda or signs.unconfined_ended) and not now.reading.torn
         else:
             departed = total({one: size for one, size in before.neighbours.items() if one not in now.neighbours})
             rise = (now.unowned or 0) - (before.unowned or 0) - departed  # a neighbour's memory may lag, too
-            was_idle = (before.unowned or 0) <= TOLERANCE and not now.unknown
+            was_idle = (before.unowned or 0) <= TOLERANCE and not before.unknown
             used = bool(now.ours) or watch.uuid[4:] in contexts
             if rise > TOLERANCE and not used:
-                unexplained = signs.child_ended and was_idle and not self._leased(watch.uuid)
-                used = signs.has_cuda or signs.unconfined_ended or unexplained
+                suspected = signs.unconfined_ended or (signs.child_may_have and was_idle)
+                used = signs.has_cuda or (suspected and not self._leased(watch.uuid))
         if used:
             watch.facts.loaded_cuda = True
             watch.facts.start = watch.facts.floor = before.unowned

@@ -27,7 +27,7 @@ class Sampler:
     def sample(self) -> None:
         began, cpu = time.monotonic(), time.process_time()
         self._sample_host()
-        self._add(self.escapes.look(self.tree))
+        self._add(self.escapes.look(self.tree, uses_own=self._uses_own))
         self._sample_gpus()
         now = time.monotonic()
         cost = min(time.process_time() - cpu, now - began)
@@ -39,7 +39,7 @@ class Sampler:
         """Sample just before the worker leaves. `contexts` are the UUIDs, with no prefix, of its CUDA contexts."""
         first = not self.tree
         self._sample_host()
-        self._add(self.escapes.look(self.tree, contexts, last=True))
+        self._add(self.escapes.look(self.tree, contexts, uses_own=self._uses_own, last=True))
         for gpu in self.gpus:
             gpu.facts.loaded_cuda = gpu.facts.loaded_cuda or loaded_cuda
         # A lone worker that leaves before the first sample, without CUDA, has nothing to attribute.
@@ -50,8 +50,12 @@ class Sampler:
                 gpu.facts.level_with_context = gpu.last.unowned
 
     def sample_after_death(self) -> None:
-        """For a tree that ended with no last sample: it may have reached another device since the one before."""
+        """A process may have reached another device between the last sample and its death."""
         self._add(self.escapes.look([], last=True))
+
+    @property
+    def _uses_own(self) -> bool:
+        return any(gpu.use for gpu in self.gpus)
 
     def _add(self, escaped_to: Sequence[DeviceWatch]) -> None:
         self.gpus += escaped_to

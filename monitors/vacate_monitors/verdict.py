@@ -50,6 +50,10 @@ class Leftovers(msgspec.Struct):
     amounts: list[int]  # what each of them left, where that is known
     our_lag: int = 0  # the last rise above our own floor, unless it was seen to end with our processes
 
+    def sums(self) -> set[int]:
+        """Every amount by which the total can fall when some of them come back whole."""
+        return set(map(sum, itertools.product(*((0, amount) for amount in self.amounts))))
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -100,12 +104,11 @@ def _judge_beside(leftovers: Leftovers, label: str, floor: int, unowned: int) ->
     """The total is at or below our floor. Object unless earlier stages' memory accounts for all that is in use."""
     if unowned <= leftovers.floor + TOLERANCE:
         return None
-    choices = itertools.product(*((0, amount) for amount in leftovers.amounts))
-    levels = {leftovers.floor, *(floor - sum(returned) for returned in choices)}
+    levels = {leftovers.floor, *(floor - returned for returned in leftovers.sums())}
     if not any(abs(unowned - level) <= TOLERANCE for level in levels):
-        held = unowned - max(level for level in levels if level < unowned)
-        evidence = f"{label} has {format_size(held)} in use beyond what earlier stages left there"
-        return Judgement(Verdict.HELD, evidence, held)
+        rest = format_size(unowned - max(level for level in levels if level < unowned))
+        evidence = f"memory that an earlier stage left on {label} has come back, and {rest} more may be this stage's"
+        return Judgement(Verdict.UNVERIFIED, evidence)
     if leftovers.our_lag and any(abs(unowned - leftovers.our_lag - level) <= TOLERANCE for level in levels):
         size = format_size(leftovers.our_lag)
         evidence = f"{size} came back on {label}, but an earlier stage left as much there, and it may have been that"

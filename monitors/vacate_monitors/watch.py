@@ -33,6 +33,7 @@ class DeviceWatch:
         self._driver = driver
         self._churn = False
         self._running = False  # the last observation was of a live tree
+        self._left_at_death = 0  # the rise above our floor, at the first look after the tree's death
 
     @classmethod
     def begin(cls, driver: Driver, device: Device) -> "DeviceWatch":
@@ -107,11 +108,23 @@ class DeviceWatch:
         moved = not before.reading.error and before.neighbours != self.last.neighbours
         self._churn |= self.last.reading.torn or moved
         just_died, self._running = self._running and root is None, root is not None
-        if self.leftovers and (rise := self._rise(self.last)):
-            self.leftovers.our_lag = rise
-        elif self.leftovers and just_died and self._rise(before) and not self.last.reading.error:
-            self.leftovers.our_lag = 0  # memory that goes at the very moment of our processes' death was theirs
+        if self.leftovers:
+            self._follow_lag(self.leftovers, before, just_died)
         return self.last
+
+    def _follow_lag(self, leftovers: Leftovers, before: Observation, just_died: bool) -> None:
+        """Tell the return of our memory from that of earlier stages', by its moment or its size."""
+        if rise := self._rise(self.last):
+            leftovers.our_lag = rise
+        elif just_died and self._rise(before) and not self.last.reading.error:
+            leftovers.our_lag = 0  # memory that goes at the very moment of our processes' death was theirs
+        if just_died:
+            self._left_at_death = rise
+        elif self._left_at_death and before.unlisted is not None and self.last.unlisted is not None:
+            fall = before.unlisted - self.last.unlisted
+            theirs = any(abs(fall - returned) <= TOLERANCE for returned in leftovers.sums())
+            if abs(fall - self._left_at_death) <= TOLERANCE and not theirs:
+                self.leftovers = None
 
     def _rise(self, seen: Observation) -> int:
         rise = 0 if seen.unlisted is None or self.facts.floor is None else seen.unlisted - self.facts.floor

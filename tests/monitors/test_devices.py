@@ -141,9 +141,14 @@ def test_the_other_process_lists_count(gpu, kind):
     assert (report.verdict, report.gpu_peak_bytes) == ("released", GiB + CONTEXT)
 
 
-@pytest.mark.parametrize("kind", ["graphics", "mps", "mps_server"])
+@pytest.mark.parametrize("kind", ["graphics", "mps", "mps_server", "mps_server outside our container"])
 def test_in_exclusive_mode_only_a_cuda_process_is_in_the_way(machine, stranger, monkeypatch, caplog, kind):
-    machine(compute_mode=3)
+    rig = machine(compute_mode=3)
+    kind, _, outside = kind.partition(" ")
+    if outside:
+        rig.set(pid_offset=4_000_000)
+        monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", os.getcwd())
+        os.mkfifo("control")
     with monkeypatch.context() as patch:
         patch.setenv("SIMGPU_CLIENT_KIND", kind)
         stranger("2MiB")
@@ -191,14 +196,16 @@ def test_a_program_that_needs_indices_gets_those_of_its_leased_devices(machine, 
     def old_program():
         indices = [int(entry) for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
         command, here = [sys.executable, "-c", SEEN_BY_CUDA], os.path.dirname(__file__)
-        each = ({**os.environ, "CUDA_VISIBLE_DEVICES": str(index)} for index in indices)
+        each = (
+            {**os.environ, "CUDA_VISIBLE_DEVICES": str(index), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} for index in indices
+        )
         return [subprocess.check_output(command, env=env, cwd=here, text=True).strip() for env in each], seen_by_cuda()
 
     env = {**order, "CUDA_VISIBLE_DEVICES": ",".join(chosen)}
     result = vacate.stage(old_program, gpus=2, gpu_ids="index", env=env).with_report()
     assert result.value == (chosen, chosen) and list(result.report.devices) == chosen
     done = cli("exec", "--gpu-ids", "index", "printenv", "CUDA_VISIBLE_DEVICES", env={**os.environ, **env})
-    assert done.stdout == ("0\n" if order else "2\n")
+    assert done.stdout == "0\n"
 
 
 def test_a_mig_instance_has_no_index(machine):

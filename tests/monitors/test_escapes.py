@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -15,12 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:vacate.*which it was not given")
 
 C_PROGRAM = """
     #include <stdlib.h>
+    #include <unistd.h>
     int cuInit(int), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *), cuMemAlloc_v2(void **, long);
-    int main(void) {
+    int main(int count, char **arguments) {
         void *context, *memory;
         setenv("CUDA_VISIBLE_DEVICES", "1", 1);
         return cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context)
-            || cuMemAlloc_v2(&memory, 4L << 30);
+            || cuMemAlloc_v2(&memory, 4L << 30) || (count > 1 && sleep(2));
     }
 """
 
@@ -44,6 +46,7 @@ WAYS = {
     "a child that ends": lambda: python_child().wait(),
     "a child that is left running": lambda: python_child("time.sleep(600)").stdout.readline(),
     "a brief program in C": lambda: os.system("./brief"),
+    "a lasting program in C": lambda: os.system("./brief stay"),
     "the worker itself": worker_itself,
 }
 
@@ -95,6 +98,51 @@ def test_others_work_on_another_device_raises_no_alarm(two, gate, stranger, monk
     other("allocate('1GiB')")
     write("over", "")
     assert (call.result().report.verdict, len(call.result().report.devices)) == (["no_gpu", "released"][gpus], gpus)
+
+
+def test_a_brief_child_is_noticed_where_the_driver_lists_dead_processes(two):
+    two.set(hold_release=1, list_dead_pids=1)
+    with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
+        vacate.stage(WAYS["a brief program in C"], gpus=0, release_timeout=0.1)()
+
+
+def test_a_stray_that_escapes_during_teardown_is_noticed(two):
+    def leave_a_stray():
+        script = "trap './brief; exit' TERM; echo; while :; do sleep 0.01; done"
+        subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE).stdout.readline()
+
+    two.set(hold_release=1)
+    with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
+        vacate.stage(leave_a_stray, gpus=0, release_timeout=0.1)()
+
+
+def test_a_device_that_fails_as_an_escaped_child_ends_is_unverified(two):
+    def escape():
+        child = python_child("time.sleep(600)")
+        two.set(gpu_lost=1)
+        child.stdout.readline()
+
+    with pytest.raises(vacate.MemoryNotReleasedError, match="could not be verified"):
+        vacate.stage(escape, gpus=0, release_timeout=0.1)()
+
+
+def test_a_child_with_its_own_environment_and_no_cuda_is_not_blamed_for_a_stranger(two, gate, stranger, monkeypatch):
+    def shell_out():
+        child = subprocess.Popen(["sleep", "600"], env={"PATH": os.defpath})
+        time.sleep(2)  # the child's own length of life
+        gate.pass_through()
+        child.kill()
+        child.wait()
+
+    two.set(hide_processes=1)
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        other = stranger("1GiB")
+    call = in_background(vacate.stage(shell_out, gpus=0, release_timeout=0.1).with_report)
+    gate.news()
+    other("allocate('1GiB')")
+    gate.open()
+    assert call.result().report.verdict == "no_gpu"
 
 
 def test_a_lone_worker_with_no_gpu_never_touches_the_driver(gpu):

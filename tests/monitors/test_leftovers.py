@@ -31,7 +31,7 @@ def leave_memory(gpu, size, how="held"):
             os.wait()
     """
     python(code)
-    wait_for(lambda: all(holding.state != "running" for holding in gpu.holdings()))
+    wait_for(lambda: all(one.state != "running" or one.pid in known for one in gpu.holdings()))
     (pid,) = {holding.pid for holding in gpu.holdings()} - known
     return pid
 
@@ -68,6 +68,21 @@ def test_a_real_leak_neither_blocks_the_device_nor_fails_the_stages_after_it(gpu
     for size, lag in (("2GiB", 0), ("1GiB", 0), ("1GiB", 100), ("3GiB", 100)):
         gpu.set(release_lag_ms=lag)
         assert vacate.stage(hold, release_timeout=5).with_report(size).report.verdict == "released"
+
+
+def test_a_stage_is_released_by_its_own_step_when_a_part_of_an_earlier_leak_comes_back_first(gpu, stranger):
+    gpu.set(hide_processes=1, hold_release=1)
+    hidden = stranger("512MiB")
+    leave_memory(gpu, "2GiB")
+    events, known = [], {holding.pid for holding in gpu.holdings()}
+    run = in_background(vacate.run, vacate.stage(hold, release_timeout=30).bind("1GiB"), on_event=events.append)
+    wait_for(lambda: any("for its GPU memory" in event.message for event in events))
+    hidden.leave()
+    give_back(gpu, hidden.pid)
+    wait_for(lambda: "512 MiB more" in json.dumps([event.message for event in events]))
+    (ours,) = {holding.pid for holding in gpu.holdings()} - known
+    give_back(gpu, ours)
+    assert run.result().report.verdict == "released"
 
 
 def test_a_leak_is_forgotten_once_no_lag_could_explain_it(gpu, tmp_path):

@@ -42,6 +42,15 @@ def test_a_lost_lease_still_holds_its_gpu_and_is_restored(gpu, gate, program, tm
     assert not list((tmp_path / "runtime/leases").iterdir())
 
 
+def test_a_lost_lease_holds_up_no_other_gpu(machine, gate, program, tmp_path):
+    rig = machine(gpus=2)
+    first = program(f"import support, vacate\nvacate.stage(support.hold)('12GiB', support.Gate({str(tmp_path)!r}))")
+    gate.news()
+    kill(first.pid, signal.SIGSTOP)
+    shutil.rmtree(tmp_path / "runtime")
+    assert in_background(vacate.stage(hold), "12GiB").result(60) and not rig.events("oom")
+
+
 def test_a_waiter_carries_on_when_the_runtime_folder_goes(gpu, gate, tmp_path, caplog):
     calls = [in_background(vacate.stage(hold), "12GiB", gate)]
     gate.news()

@@ -216,7 +216,9 @@ def test_gc_refuses_a_folder_that_is_no_workspace():
         vacate.run(vacate.stage(abs).bind(1), workspace="mine")
 
 
-@pytest.mark.parametrize("form", ["file://{}", "FILE://localhost{}", "file:{}", "zip://a.csv::file://{}", "escaped"])
+@pytest.mark.parametrize(
+    "form", ["file://{}", "FILE://localhost{}", "file:{}", "zip://a.csv::file://{}", "simplecache::{}", "escaped"]
+)
 @pytest.mark.parametrize("company", [0, 200])
 def test_a_file_that_is_named_by_a_url_is_an_input(form, company):
     path = Path(write("my data/rows.csv", "1")).absolute()

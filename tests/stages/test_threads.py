@@ -1,6 +1,9 @@
 """A thread that is still writing a stage's output is waited for. One that is idle holds nothing up."""
 
+import argparse
+import asyncio
 import concurrent.futures
+import csv
 import queue
 import subprocess
 import threading
@@ -34,7 +37,37 @@ def fed_by_a_slow_thread():
     threading.Timer(PAUSE, rows.put, ["0\n1\n"]).start()
 
 
+def through_an_executor():
+    def feed(path):
+        time.sleep(0.5)  # by now the stage has returned
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(path.write_text, "0\n1\n")
+
+    threading.Thread(target=feed, args=[vacate.output_dir() / "rows"]).start()
+
+
+def add_late(write):
+    time.sleep(PAUSE)
+    write()
+
+
+def behind_library_objects():
+    file = open(vacate.output_dir() / "rows", "w")  # noqa: SIM115
+    given = argparse.Namespace(writer=csv.writer(file))
+    concurrent.futures.ThreadPoolExecutor(1).submit(add_late, lambda: given.writer.writerows("01"))
+
+
+def in_a_coroutine():
+    async def write(path):
+        await asyncio.sleep(PAUSE)
+        path.write_text("0\n1\n")
+
+    threading.Thread(target=asyncio.run, args=[write(vacate.output_dir() / "rows")]).start()
+
+
 WRITERS = {
+    "library objects": (behind_library_objects, 2),
+    "coroutine": (in_a_coroutine, 2),
     "consumer": (fed_by_a_slow_thread, 2),
     "steady thread": (lambda: threading.Thread(target=write_slowly, args=(PAUSE / 16, 17)).start(), 17),
     "pausing thread": (lambda: threading.Thread(target=write_slowly, args=(PAUSE, 2)).start(), 2),
@@ -49,6 +82,29 @@ def test_work_that_goes_on_after_the_return_is_waited_for_and_published_whole(ca
     lines = {report.stage: len((report.output_dir / "rows").read_text().split()) for report in reports}
     assert lines == {name: count for name, (_, count) in WRITERS.items()}
     assert capfd.readouterr().err.count("waiting for its threads") == len(nodes)
+
+
+def test_a_thread_can_still_use_an_executor_after_the_return():
+    assert (vacate.stage(through_an_executor).with_report().report.output_dir / "rows").read_text() == "0\n1\n"
+
+
+def test_a_writer_that_raises_after_the_return_fails_the_stage():
+    def write_half():
+        (vacate.output_dir() / "rows").write_text("half")
+        time.sleep(0.5)  # by now the stage has returned
+        raise OSError
+
+    with pytest.raises(vacate.StageError, match="thread writer raised OSError"):
+        vacate.stage(lambda: threading.Thread(target=write_half, name="writer").start())()
+
+
+def test_a_stage_that_raises_does_not_wait_for_a_busy_thread():
+    def spin():
+        while True:
+            pass
+
+    with pytest.raises(ZeroDivisionError):
+        vacate.stage(lambda: threading.Thread(target=spin).start() or 1 / 0, timeout=30)()
 
 
 def poll():

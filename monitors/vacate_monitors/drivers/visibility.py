@@ -45,12 +45,6 @@ def visible(devices: Sequence[Device], env: Mapping[str, str], *, ordered: bool 
     return chosen
 
 
-def index_of(device: Device, devices: Sequence[Device], env: Mapping[str, str]) -> int:
-    """The number that names a whole GPU in CUDA_VISIBLE_DEVICES."""
-    order = [one.index for one in _in_cuda_order(devices, env)]
-    return order.index(device.index) if device.index in order else device.index
-
-
 def _named(entry: str, devices: Sequence[Device], env: Mapping[str, str]) -> Device | None:
     if number := _INDEX.match(entry):
         order = _in_cuda_order(devices, env)

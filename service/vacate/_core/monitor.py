@@ -85,7 +85,7 @@ class Monitor:
         self._over.set()
         if self._thread.ident is not None:
             self._thread.join()
-        if not self._saw_the_end:
+        if not self._saw_the_end or len(self.sampler.tree) > 1:
             self.sampler.sample_after_death()
             self._adopt_escapes()
 

@@ -34,11 +34,10 @@ class Placement:
         lease = Lease(spec.name, spec.options, choice.devices, parent)
         try:
             admit(lease, spec.who, spec.options.release_timeout, caller)
-            names = devices.names(caller.driver, lease.devices, spec.options, env)
         except BaseException:
             lease.release()
             raise
-        return cls(choice, lease, names, Siblings(lease.record.id, parent))
+        return cls(choice, lease, devices.names(lease.devices, spec.options), Siblings(lease.record.id, parent))
 
     @property
     def devices(self) -> list[Device]:

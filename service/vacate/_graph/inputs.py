@@ -58,7 +58,7 @@ def _plausible(texts: Sequence[str]) -> set[str]:
         here, root = _Listing("."), _Listing("/")
     except OSError:
         return set(texts)
-    found = {text for text in texts if ":/" in text and _ADDRESS.search(text)}
+    found = {text for text in texts if ":" in text and ("::" in text or _ADDRESS.search(text))}
     for length in _HEAD_LENGTHS:  # most texts fail on their first letters, and few of those are different
         head_of = operator.itemgetter(slice(length))
         heads = {head for head in set(map(head_of, texts)) if (root if head[:1] == "/" else here).may_start(head)}
@@ -95,7 +95,7 @@ def _matches(text: str) -> list[str]:
     if scheme := _LOCAL.match(address):  # some readers decode a URL's escapes, and others do not
         path = address[scheme.end() :]
         return [found for one in {path, urllib.parse.unquote(path)} for found in _files_at(one)]
-    return _files_at(text)
+    return _files_at(text) or (_files_at(address) if address != text else [])
 
 
 def _files_at(text: str) -> list[str]:

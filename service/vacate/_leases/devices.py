@@ -33,11 +33,9 @@ def choose(driver: Driver, who: str, options: Options, env: Mapping[str, str], *
     return choice
 
 
-def names(driver: Driver, devices: Sequence[Device], options: Options, env: Mapping[str, str]) -> list[str]:
-    """The devices' entries in a stage's CUDA_VISIBLE_DEVICES."""
-    if options.gpu_ids == "uuid":
-        return [device.uuid for device in devices]
-    return [str(visibility.index_of(device, driver.inventory().devices, env)) for device in devices]
+def names(devices: Sequence[Device], options: Options) -> list[str]:
+    """The devices' entries in a stage's CUDA_VISIBLE_DEVICES. Indices are NVML's, so they follow the PCI bus."""
+    return [device.uuid if options.gpu_ids == "uuid" else str(device.index) for device in devices]
 
 
 def unreadable(who: str, problem: str) -> DeviceError:

@@ -76,6 +76,10 @@ class Lease:
                 self._file.write(me)
             records = [record for record in self.table.read() if record.id != me.id]
             parent = policy.Family(records).parent(me)
+            for uuid in self.table.with_lost_leases(me.wanted, records):
+                if me.parent and not parent:
+                    raise UnknownError("a lease in use has lost its file, and its holder has yet to restore it")
+                candidates[uuid] = candidates[uuid]._replace(has_lost_lease=True)
             if not me.ticket:
                 me.ticket = 1 + max((record.ticket for record in records), default=0)
                 if parent:
@@ -145,8 +149,10 @@ def _candidate(device: Device, reading: Reading) -> policy.Candidate:
 
 def _has_mps(reading: Reading) -> bool:
     """An MPS server has the one context that exclusive mode allows, and lets any number of processes use it."""
-    owners = filter(None, map(processes.owner_of, reading.compute))
-    return bool(reading.mps_clients) or any(owner.name == _MPS_SERVER for owner in owners)
+    owners = list(filter(None, map(processes.owner_of, reading.compute)))
+    control = os.path.join(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps", "control")
+    hidden = len(reading.compute) == 1 and not owners and os.path.exists(control)  # its PID is from outside a container
+    return bool(reading.mps_clients) or hidden or any(owner.name == _MPS_SERVER for owner in owners)
 
 
 class Siblings:
@@ -158,15 +164,17 @@ class Siblings:
     def on(self, uuids: Collection[str]) -> list[Record] | None:
         """Those on any of these devices, or None if that cannot be known."""
         try:
-            records = self._read()
+            records = self._read(uuids)
         except (WorkspaceError, OSError):
             return None
         return [one for one in policy.Family(records).unrelated(self._own, self._parent) if {*uuids} & {*one.devices}]
 
-    def _read(self) -> list[Record]:
+    def _read(self, uuids: Collection[str]) -> list[Record]:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self._table.locked())
             except UnknownError:  # while a suspended process has the lock, nobody is writing either
                 return self._table.observe()
-            return self._table.read()
+            if self._table.with_lost_leases(uuids, records := self._table.read()):
+                raise UnknownError("a lease has lost its file")
+            return records

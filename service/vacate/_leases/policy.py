@@ -22,6 +22,7 @@ class Candidate(NamedTuple):
     capacity: int
     one_context: bool  # only one CUDA process at a time can use it
     reading: Reading
+    has_lost_lease: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,9 @@ def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Dec
         return Decision("never", f"{label} allows one process at a time, and the calling process itself is on it")
     if device.reading.error:
         return Decision("after_strangers", f"{label} cannot be read: {device.reading.error}")
+
+    if device.has_lost_lease:
+        return Decision("after_leases", f"a lease on {label} has lost its file, and its holder has yet to restore it")
 
     uses = _uses(holders, family, uuid, device.reading)
     used = total(entries) if device.reading.used is None else device.reading.used

@@ -5,7 +5,7 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -47,7 +47,7 @@ class Table:
             raise runtime.unusable(error) from error
 
     def read(self, *, tidy: bool = True) -> list[Record]:
-        """Raises UnknownError if a live lease is damaged or gone. With `tidy`, leases that are over are removed."""
+        """Raises UnknownError if a live lease is damaged. With `tidy`, leases that are over are removed."""
         found = []
         for name in os.listdir(self.folder) if tidy or self.folder.exists() else ():
             record, alive = _read_one(self.folder / name)
@@ -59,9 +59,11 @@ class Table:
                 raise UnknownError(f"the lease {self.folder / name} is in use and cannot be read")
             elif tidy and alive is not None:
                 self.remove(name.removesuffix(".json"))
-        if tidy and anchors.any_besides(self.root, (record.id for record in found)):
-            raise UnknownError("a lease in use has lost its file, and its holder has yet to restore it")
         return found
+
+    def with_lost_leases(self, devices: Iterable[str], records: Iterable[Record]) -> set[str]:
+        """The devices that are held by a lease whose file is gone. `records` is what `read` has just given."""
+        return anchors.with_others(self.root, devices, [record.id for record in records])
 
     def snapshot(self) -> list[Record]:
         with self.locked():
@@ -93,6 +95,8 @@ class LeaseFile:
         if self._file is None or not self._is_in_place():
             self._create()
         assert self._file
+        if record.devices and self._anchor is None:
+            self._anchor = anchors.Anchor(self._table.root, self._lease, record.devices)
         self._text = msgspec.json.encode(record)
         os.pwrite(self._file.fd, self._text, 0)
         os.ftruncate(self._file.fd, len(self._text))
@@ -125,7 +129,6 @@ class LeaseFile:
         lost, self._file = self._file, file
         os.fchmod(file.fd, 0o644)
         fcntl.flock(file.fd, fcntl.LOCK_EX)
-        self._anchor = self._anchor or anchors.Anchor(self._table.root, self._lease)
         if lost:  # the same number, since it may be on its way to a supervisor
             os.dup2(file.fd, lost.fd, inheritable=False)
             file.close()

@@ -7,17 +7,15 @@ busy or the output folder changes, and through pauses too if it has that folder 
 
 import collections
 import contextlib
-import functools
 import gc
 import io
 import os
-import queue
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, FrameType, FunctionType, MethodType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ..messages import OUTPUT_VARIABLE
@@ -27,24 +25,24 @@ IDLE_SECONDS = 2.0
 LONGEST_PAUSE = 60.0  # of a thread that has the output folder within reach
 
 _LOOK_SECONDS = 0.5
+_JOIN_SECONDS = 0.01
 _BUSY_SHARE = 0.1  # of a core; a thread that only polls takes far less
 _MOST_OBJECTS = 20_000
-_CONTAINERS = (list, tuple, set, dict, collections.deque, queue.SimpleQueue, CellType, MethodType, functools.partial)
-_PLUMBING = ("threading", "queue", *(f"concurrent.futures.{part}" for part in ("thread", "process", "_base")))
 
 
 class UnfinishedError(Exception):
     """A thread may have more to write. The text follows the stage's name in a sentence."""
 
 
-def wait(output_dir: str, tell: Callable[[str], None]) -> None:
-    """Return once the non-daemon threads are done or idle."""
+def wait(output_dir: str, tell: Callable[[str], None], *, failed: bool) -> None:
+    """Return once the non-daemon threads are done or idle. A stage that has `failed` has no output to wait for."""
     if _others():
-        waiter = threading.Thread(target=_join_all, daemon=True)
-        waiter.start()
-        _wait_while_working(waiter, output_dir, tell)
-    if left := _others():
-        tell(f"the stage is over; ending its idle threads: {_names(left)}")
+        _wait_while_working(output_dir, tell, failed)
+        closer = threading.Thread(target=_close_executors, daemon=True)
+        closer.start()
+        closer.join(IDLE_SECONDS)
+    if left := _at_work():
+        tell(f"the stage is over; ending its {'' if failed else 'idle '}threads: {_names(left)}")
     threading.excepthook = lambda _: None  # what a thread trips over from here on is our doing
 
 
@@ -56,21 +54,38 @@ def _names(threads: Sequence[threading.Thread]) -> str:
     return ", ".join(thread.name for thread in threads)
 
 
-def _join_all() -> None:
+def _at_work() -> list[threading.Thread]:
+    return [thread for thread in _others() if not _is_idle_executor(thread)]
+
+
+def _is_idle_executor(thread: threading.Thread) -> bool:
+    """An open executor keeps its threads when it has no job left."""
+    if type(thread).__module__ == "concurrent.futures.process":
+        return not vars(thread).get("pending_work_items")
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame is None or frame.f_globals.get("__name__") != "concurrent.futures.thread":
+        return False
+    return (
+        frame.f_code.co_name == "_worker"
+        and not frame.f_locals.get("work_item")
+        and frame.f_locals["work_queue"].empty()
+    )
+
+
+def _close_executors() -> None:
+    """Not while a thread is at work: from here on, no executor takes another job."""
     for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
-        handler()  # lets the threads of an open executor finish their queue and leave
-    while waiting := _others():
-        waiting[0].join()
+        handler()
 
 
-def _wait_while_working(waiter: threading.Thread, output_dir: str, tell: Callable[[str], None]) -> None:
+def _wait_while_working(output_dir: str, tell: Callable[[str], None], failed: bool) -> None:
     began = active_at = time.monotonic()
     files, cpu, wrote, told = _files_in(output_dir), _cpu_seconds(), False, False
-    while True:
-        waiter.join(_LOOK_SECONDS)
-        if not (threads := _others()):
-            return
+    died = _note_deaths()
+    while threads := _still_at_work_after(_LOOK_SECONDS):
         now, before = time.monotonic(), (files, cpu)
+        if failed and now - began >= IDLE_SECONDS:
+            return
         files, cpu = _files_in(output_dir), _cpu_seconds()
         wrote |= files != before[0]
         if files != before[0] or cpu - before[1] > _BUSY_SHARE * _LOOK_SECONDS:
@@ -78,7 +93,7 @@ def _wait_while_working(waiter: threading.Thread, output_dir: str, tell: Callabl
         if now - active_at >= IDLE_SECONDS:
             threads = [thread for thread in threads if _may_write_more(thread, output_dir, wrote)]
             if not threads:
-                return
+                break
             if now - active_at >= LONGEST_PAUSE or all(_is_stuck(_stack(thread)) for thread in threads):
                 raise UnfinishedError(
                     f"returned while its thread {_names(threads)} had stalled, and may have had more to write to "
@@ -87,6 +102,31 @@ def _wait_while_working(waiter: threading.Thread, output_dir: str, tell: Callabl
         if not told and now - began >= IDLE_SECONDS:
             told = True
             tell(f"the stage has returned; waiting for its threads that are still at work: {_names(threads)}")
+    if died and os.path.isdir(output_dir):
+        raise UnfinishedError(
+            f"returned, and then its thread {died[0]}, so output_dir() may be incomplete. See stderr for the traceback"
+        )
+
+
+def _still_at_work_after(seconds: float) -> list[threading.Thread]:
+    until = time.monotonic() + seconds
+    while (threads := _at_work()) and time.monotonic() < until:
+        threads[0].join(_JOIN_SECONDS)
+    return threads
+
+
+def _note_deaths() -> list[str]:
+    """A list that grows whenever a non-daemon thread ends with an exception."""
+    died: list[str] = []
+    usual = threading.excepthook
+
+    def note(death: threading.ExceptHookArgs) -> None:
+        if death.thread and not death.thread.daemon and death.exc_type is not SystemExit:
+            died.append(f"{death.thread.name} raised {death.exc_type.__name__}")
+        usual(death)
+
+    threading.excepthook = note
+    return died
 
 
 def _files_in(folder: str) -> dict[str, tuple[int, int]]:
@@ -143,7 +183,7 @@ def _may_write_more(thread: threading.Thread, output_dir: str, wrote: bool) -> b
 
 
 def _within_reach(stack: Sequence[FrameType]) -> Iterator[object]:
-    """The thread's variables, and what they lead to through containers, queued jobs and the user's own code."""
+    """The thread's variables, and all that they lead to, apart from libraries' code and the logging set-up."""
     todo: collections.deque[Any] = collections.deque()
     for frame in stack:
         todo += frame.f_locals.values()
@@ -156,10 +196,10 @@ def _within_reach(stack: Sequence[FrameType]) -> Iterator[object]:
         kind = type(one)
         if kind is FunctionType and libraries.is_users_definition(one):
             todo += [*_used_by(one.__code__, one.__globals__), one.__closure__, one.__defaults__]
-        elif issubclass(kind, _CONTAINERS):
+        elif issubclass(kind, type):
+            todo += vars(one).values() if libraries.is_users_definition(one) else ()
+        elif not issubclass(kind, FunctionType | ModuleType | FrameType) and kind.__module__ != "logging":
             todo += gc.get_referents(one)[:_MOST_OBJECTS]
-        elif kind.__module__ in _PLUMBING or libraries.is_users_definition(kind):
-            todo += [*libraries.vars_of(one).values(), *vars(kind).values()]
 
 
 def _used_by(code: Any, namespace: dict[str, Any]) -> list[object]:

@@ -104,7 +104,7 @@ class _Worker:
             if job.last or not self.channel.send(done):
                 last = done
         used = libraries.imported() - preloaded
-        failure = self._finish()
+        failure = self._finish(failed=bool(last and last.failure))
         loaded = cuda.loaded()
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
         self._leave(Leaving(last, failure, loaded, contexts, used))
@@ -129,10 +129,10 @@ class _Worker:
             os._exit(0)
         return failure
 
-    def _finish(self) -> Failure | None:
+    def _finish(self, *, failed: bool) -> Failure | None:
         failure = None
         try:
-            threads.wait(os.environ.get(OUTPUT_VARIABLE, os.devnull), _tell)
+            threads.wait(os.environ.get(OUTPUT_VARIABLE, os.devnull), _tell, failed=failed)
         except threads.UnfinishedError as error:
             failure = Failure("transport", str(error))
         try:
