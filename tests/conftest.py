@@ -42,10 +42,16 @@ def machine(request, monkeypatch):
             stack.enter_context(rig.activate())
             stack.callback(drivers.system().close)
             stack.callback(rig.clear)
+            stack.callback(_end_warm_workers)
             return rig
 
         switch_to(gpus=0)
         yield switch_to
+
+
+def _end_warm_workers():
+    if warm := sys.modules.get("vacate._core.warm"):
+        warm.release()
 
 
 @pytest.fixture

@@ -190,3 +190,23 @@ NASTY = '<img src=x onerror="document.title=1">$\\frac{$ [red]\x1b[2J"\n../é'
 def give_back(rig, pid):
     """Let one dead process's memory come back, while the driver goes on holding everyone else's."""
     next(path for path in (rig.path / "clients").iterdir() if path.name.startswith(f"{pid}-")).unlink()
+
+
+def note(name, text=""):
+    """Add a line to a file in the working folder, from whichever process."""
+    with open(name, "a") as file:
+        print(text, file=file)
+
+
+def notes(name):
+    return Path(name).read_text().splitlines() if Path(name).exists() else []
+
+
+def leases():
+    """What `vacate status` says of each lease, and of each request that waits."""
+    from vacate._node import status
+    from vacate_monitors import drivers
+
+    found = status.describe(status.look(drivers.system()))
+    held = [(one["stage"], one["state"]) for gpu in found["gpus"] for one in gpu["leases"] or ()]
+    return held + [(one["stage"], "waiting") for one in found["queue"] or ()]

@@ -23,7 +23,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 PUBLIC = {
     "vacate": "DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result Stage "
     "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
-    "output_dir reserve run stage",
+    "output_dir release reserve run stage",
     "vacate.beam": "IsolatedMap IsolatedParDo",
     "vacate.tft": "Transformed transform",
 }
@@ -31,9 +31,9 @@ PUBLIC_BY_SOURCE = {"tfdata": ["Finding", "find_copies", "without_copies"], "tfx
 PARAMETERS = {
     "run": "node workspace resume max_workers on_event",
     "reserve": "gpu_memory gpus",
-    "Event": "kind stage message report index time",
+    "Event": "kind stage message report index time done total",
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
-    "seconds output_dir error",
+    "seconds output_dir error kind calls",
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args",
 }
 COMMANDS = {
@@ -111,7 +111,14 @@ def test_the_public_surface_is_pinned_and_documented():
         for name, command in commands.items()
     }
     assert flags == {name: expected.split() for name, expected in COMMANDS.items()}
-    assert sorted(name for name in dir(vacate.Stage) if name[0] != "_") == ["bind", "options", "with_report"]
+    assert sorted(name for name in dir(vacate.Stage) if name[0] != "_") == [
+        "aio",
+        "bind",
+        "map",
+        "options",
+        "session",
+        "with_report",
+    ]
     names += [*vacate._options.StageOptions.__annotations__, *vacate.EventKind, *" ".join(COMMANDS.values()).split()]
     assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", MANUAL)] == []
     assert {path.stem for path in (ROOT / "service/vacate").iterdir() if path.name[0] != "_"} == {

@@ -25,6 +25,7 @@ class Verdict(StrEnum):
     RELEASED = "released"
     HELD = "held"
     UNVERIFIED = "unverified"
+    WARM = "warm"  # not a verdict on dead processes: the worker stays, as keep_warm asks, and has yet to get one
 
 
 class Facts(msgspec.Struct):

@@ -3,6 +3,7 @@
 from vacate_monitors.verdict import Verdict
 
 from ._core.reservation import reserve
+from ._core.warm import release
 from ._errors import (
     DeviceError,
     MemoryLimitError,
@@ -15,8 +16,9 @@ from ._errors import (
 )
 from ._events import Event, EventKind
 from ._graph.coordinator import run
+from ._nodes import Node
 from ._report import Report, Result, Status
-from ._stage import Node, Stage, output_dir, stage
+from ._stage import Stage, output_dir, stage
 
 __all__ = [
     "DeviceError",
@@ -36,6 +38,7 @@ __all__ = [
     "Verdict",
     "WorkspaceError",
     "output_dir",
+    "release",
     "reserve",
     "run",
     "stage",

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Protocol
 
 from ._report import Report
 
@@ -35,9 +35,12 @@ class Event:
     report: Report | None = None
     index: int = 0  # tells apart the nodes of one run that share a stage's name
     time: float = field(default_factory=time.time)
+    done: int | None = None  # of a map's items, in its progress events
+    total: int | None = None  # None for as long as their number is unknown
 
 
-Emit = Callable[[EventKind, str], None]
+class Emit(Protocol):
+    def __call__(self, kind: EventKind, message: str, /, done: int | None = None, total: int | None = None) -> None: ...
 
 
 class Notice:

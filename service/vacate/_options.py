@@ -58,6 +58,7 @@ class StageOptions(TypedDict, total=False):
     on_unreleased: Literal["raise", "warn"]
     require_gpu: bool
     gpu_ids: Literal["uuid", "index"]
+    keep_warm: float | None
     env: Mapping[str, str] | None
     preload: Iterable[str] | None
     name: str | None
@@ -79,6 +80,7 @@ class Options:
     name: str | None = None
     version: str | None = None
     gpu_ids: str = "uuid"
+    keep_warm: float | None = None
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -127,6 +129,10 @@ def _timeout(option: str, value: Any) -> float | None:
     return None if value in (None, math.inf) else float(value)
 
 
+def _idle_seconds(option: str, value: Any) -> float | None:
+    return None if value is None else _seconds(option, value) or None
+
+
 def _size(option: str, value: Any) -> Size | None:
     return None if value is None else parse_size(option, value)
 
@@ -172,6 +178,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": _timeout,
     "retries": _count,
     "release_timeout": _seconds,
+    "keep_warm": _idle_seconds,
     "on_unreleased": functools.partial(_either, "raise", "warn"),
     "gpu_ids": functools.partial(_either, "uuid", "index"),
     "require_gpu": lambda option, value: _typed(option, value, bool, "True or False"),

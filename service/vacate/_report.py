@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "peak host", "rele
 _MOST_ROWS = 100
 
 T_co = TypeVar("T_co", covariant=True)
+Kind = Literal["call", "map", "session", "warm"]
 
 
 class Status(StrEnum):
@@ -65,12 +66,14 @@ class Report:
     seconds: Seconds = dataclasses.field(default_factory=Seconds)
     output_dir: Path | None = None
     error: str | None = None
+    kind: Kind = "call"
+    calls: int | None = None  # the items or calls that were finished, unless its kind is "call"
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data, with ``"format": 1``."""
         return {
             "format": FORMAT,
-            **vars(self),
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
             "status": self.status.value,
             "verdict": self.verdict and self.verdict.value,
             "devices": list(self.devices),
@@ -102,6 +105,8 @@ class Result(Generic[T_co]):
     @property
     def report(self) -> Report:
         """The report of the stage that ended last."""
+        if not self.reports:
+            raise IndexError("there is no report, since a map with no items starts no worker")
         return self.reports[-1]
 
     def _repr_html_(self) -> str:
@@ -115,7 +120,7 @@ def summary_of(report: Report) -> list[str]:
     started, on_gpu = report.verdict is not None, report.verdict not in (None, Verdict.NO_GPU)
     release = report.seconds.release if report.verdict is Verdict.RELEASED else None
     return [
-        report.stage,
+        report.stage if report.kind == "call" else f"{report.stage} ({report.kind})",
         report.status,
         report.verdict or "-",
         format_size(report.gpu_peak_bytes) if on_gpu else "-",

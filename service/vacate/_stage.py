@@ -1,19 +1,24 @@
-"""Stages, and the nodes that bind them to arguments."""
+"""Stages, and the ways to run one."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from vacate_stages.messages import OUTPUT_VARIABLE
 
-from ._core import direct
-from ._core.spec import StageSpec
+from ._core import awaiting, direct, warm
+from ._core.cancel import Cancel
+from ._core.spec import Caller, StageSpec
+from ._maps import StageMap
+from ._nodes import BoundCall, Node
 from ._options import Options, StageOptions
 from ._report import Result
+from ._sessions import StageSession
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +39,26 @@ class Stage(Generic[P, T]):
 
     def with_report(self, /, *args: P.args, **kwargs: P.kwargs) -> Result[T]:
         """The same, with the stage's report."""
-        return direct.call(self._spec, args, kwargs).result()
+        return self._call(args, kwargs, Cancel()).result()
+
+    async def aio(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A call that leaves the event loop free. Cancelling it ends the stage and waits for its memory."""
+        value: T = (await awaiting.finished(functools.partial(self._call, args, kwargs))).result().value
+        return value
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> direct.Finished:
+        if self._spec.options.keep_warm:
+            return warm.call(self._spec, args, kwargs, cancel)
+        return direct.call(self._spec, args, kwargs, caller=Caller(cancel=cancel))
+
+    @property
+    def map(self) -> StageMap[T]:
+        """Call it with items, as ``stage.map(shards)``. It also has `with_report` and `bind`."""
+        return StageMap(self._spec)
+
+    def session(self, /, *args: P.args, **kwargs: P.kwargs) -> StageSession[T]:
+        """For a ``with`` block, which gets a handle on what the stage returns. That stays in the worker."""
+        return StageSession(dataclasses.replace(self._spec, kind="session"), args, kwargs)
 
     def options(self, **options: Unpack[StageOptions]) -> "Stage[P, T]":
         """A copy of this stage with other options."""
@@ -68,43 +92,30 @@ class Stage(Generic[P, T]):
         return f"<vacate.Stage {self._spec.name!r}>"
 
 
-class BoundCall(NamedTuple):
-    spec: StageSpec
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class Node(Generic[T]):
-    """A stage with its arguments, which it holds by reference. Nothing runs until `vacate.run`."""
-
-    __slots__ = ("_call",)
-
-    def __init__(self, call: BoundCall) -> None:
-        self._call = call
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"{self!r} has no value here. A node can be given only to vacate.run or to bind, "
-            "by itself or inside lists, tuples and dicts"
-        )
-
-    def __repr__(self) -> str:
-        return f"<vacate.Node {self._call.spec.name!r}>"
-
-
 def spec_of(stage: Stage[..., Any]) -> StageSpec:
-    """For vacate's own packages, as is `call_of`: an attribute would look public to users."""
+    """For vacate's own packages: an attribute would look public to users."""
     return stage._spec
 
 
-def call_of(node: Node[Any]) -> BoundCall:
-    return node._call
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Stage[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, Iterator[T] | AsyncIterator[T]], /) -> Stage[P, Sequence[T]]: ...
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Stage[P, T]: ...
 
 
+@overload
+def stage(function: Callable[P, Coroutine[Any, Any, T]], /, **options: Unpack[StageOptions]) -> Stage[P, T]: ...
+@overload
+def stage(
+    function: Callable[P, Iterator[T] | AsyncIterator[T]], /, **options: Unpack[StageOptions]
+) -> Stage[P, Sequence[T]]: ...
 @overload
 def stage(function: Callable[P, T], /, **options: Unpack[StageOptions]) -> Stage[P, T]: ...
 @overload
-def stage(**options: Unpack[StageOptions]) -> Callable[[Callable[P, T]], Stage[P, T]]: ...
+def stage(**options: Unpack[StageOptions]) -> _Decorator: ...
 def stage(function: Any = ..., /, **options: Unpack[StageOptions]) -> Any:
     """Make a function a stage: ``@stage``, ``@stage(gpu_memory="4GiB")`` or ``stage(function, ...)``."""
     checked = Options().changed(options)
@@ -114,20 +125,7 @@ def stage(function: Any = ..., /, **options: Unpack[StageOptions]) -> Any:
         return function.options(**options)
     if not callable(function):
         raise TypeError(f"a stage needs a function, not {function!r}; give options by name, as in gpu_memory='4GiB'")
-    for kind, test in _LAZY_KINDS.items():
-        if test(function) or test(type(function).__call__):
-            raise TypeError(
-                f"{_name_of(function)} is {kind}, whose work would happen after its worker is gone; "
-                "wrap it in a plain function that returns the finished result"
-            )
     return Stage(function, checked)
-
-
-_LAZY_KINDS: dict[str, Callable[[object], bool]] = {
-    "a generator function": inspect.isgeneratorfunction,
-    "an async function": inspect.iscoroutinefunction,
-    "an async generator function": inspect.isasyncgenfunction,
-}
 
 
 def _name_of(function: object) -> str:

@@ -6,7 +6,7 @@
     caller -> supervisor    Begin, then perhaps Deadline, Signal or Stop
     caller -> worker        Start; any number of Job; Finish, unless a Job was the last; Leave
     worker -> caller        Accepted; Done for each Job but the last; Leaving
-                            and at any time Log, Progress, Fallback or Spawning
+                            and at any time Log, Progress, Fallback, Grew or Spawning
 
 If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
@@ -58,6 +58,7 @@ class Begin:
     """Comes with the descriptors, such as the lease's, that must stay open while the tree lives."""
 
     scratch: str | None  # to be removed if the caller dies
+    ended: str | None = None  # a file to make once the tree is dead, for others to see
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,12 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class KeepWarm:
+    seconds: float  # of idleness, after which the worker leaves by itself
+    asked: str | None  # a file that appears when its room is wanted
+
+
+@dataclass(frozen=True)
 class Start:
     """Comes with standard output, standard error, and one descriptor for each of `descriptors`."""
 
@@ -106,6 +113,7 @@ class Start:
     preload: tuple[str, ...]
     logging: Any
     descriptors: tuple[int, ...] = ()
+    keep_warm: KeepWarm | None = None
 
 
 @dataclass(frozen=True)
@@ -113,12 +121,23 @@ class Accepted:
     pass
 
 
-@dataclass(frozen=True)
-class Job:
-    folder: str  # has the request, and gets the value
+class Job(NamedTuple):
+    """A request is a function with its arguments. In place of the function, it may name the worker's kept value."""
+
+    request: bytes | str  # itself if it is small, or else its path
+    # The value stays in the `worker`, or goes to a `file` at `result`, or is added to the `spool` there. One for
+    # the `caller` is read at once, so it may point into the caller's open files, and a small one comes in Done.
+    result_to: Literal["worker", "file", "spool", "caller"]
+    result: str
     output_dir: str
-    temporary: bool  # the value will be read at once, so it may point into the caller's open files
     last: bool = False
+    last_if_failed: bool = False
+    own_output: bool = False  # no later job writes to this one's output_dir, so it must be complete when Done is sent
+
+
+@dataclass(frozen=True)
+class Grew:
+    """A job has changed the memory in use. The worker waits until the pipe that comes with this is closed."""
 
 
 @dataclass(frozen=True)
@@ -159,12 +178,14 @@ class Failure:
     may_fit_in_one_piece: bool = False  # its framework ran out of memory with enough free, but scattered
 
 
-@dataclass(frozen=True)
-class Done:
-    """The job's value is complete on disk, unless there is a `failure`."""
+class Done(NamedTuple):
+    """The job's value is complete, unless there is a `failure`."""
 
     failure: Failure | None
-    at: float = field(default_factory=time.monotonic)
+    inline: bytes | None = None
+    location: tuple[int, int] | None = None  # in the spool
+    began: float = 0.0  # on the monotonic clock, as is `ended`
+    ended: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -176,6 +197,7 @@ class Leaving:
     loaded_cuda: bool
     contexts: tuple[str, ...]  # UUIDs, with no prefix, of the devices on which the worker has a context
     libraries: frozenset[str]
+    waits: bool = True  # for Leave; one that leaves by itself does not, since its caller may be busy
     at: float = field(default_factory=time.monotonic)
 
 

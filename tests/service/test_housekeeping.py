@@ -63,7 +63,7 @@ def test_a_waiter_carries_on_when_the_runtime_folder_goes(gpu, gate, tmp_path, c
 
 
 def test_files_in_use_are_kept_fresh_and_the_scratch_folder_is_locked(gpu, gate, tmp_path):
-    call = in_background(vacate.stage(hold), "1GiB", gate)
+    call = in_background(vacate.stage(lambda _: hold("1GiB", gate)), bytes(100_000))
     gate.news()
     (scratch,) = Path(tempfile.gettempdir()).glob("vacate-*")
     paths = [scratch, *scratch.iterdir(), *(tmp_path / "runtime/leases").iterdir()]
@@ -80,7 +80,7 @@ def test_files_in_use_are_kept_fresh_and_the_scratch_folder_is_locked(gpu, gate,
 @pytest.mark.parametrize("whole_job", [False, True])
 def test_a_caller_that_is_killed_in_the_queue_leaves_no_arguments_behind(gpu, program, stranger, whole_job):
     stranger("14GiB")
-    code = "import vacate; vacate.stage(len, gpu_memory='4GiB')('secret')"
+    code = "import vacate; vacate.stage(len, gpu_memory='4GiB')('secret' * 10_000)"
     caller = program(code, env={**os.environ, "TMPDIR": tempfile.gettempdir()})
     assert "waiting" in caller.stderr.readline() and list(Path(tempfile.gettempdir()).glob("vacate-*/request"))
     children = [child.pid for child in psutil.Process(caller.pid).children()] * whole_job

@@ -46,14 +46,6 @@ def test_a_bad_option_is_refused_at_once_with_the_remedy(options, advice):
             give()
 
 
-def test_functions_whose_work_would_come_later_are_refused():
-    async def coroutine(): ...
-
-    for function in (coroutine, lambda: (yield)):
-        with pytest.raises(TypeError, match="after its worker is gone"):
-            vacate.stage(function)
-
-
 def test_options_makes_a_copy_and_bind_checks_the_arguments():
     original = vacate.stage(lambda x: x, name="first")
     assert original.options(name="second").with_report(1).report.stage == "second"

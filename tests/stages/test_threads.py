@@ -40,9 +40,10 @@ def fed_by_a_slow_thread():
 def through_an_executor():
     def feed(path):
         time.sleep(0.5)  # by now the stage has returned
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with pool:
             pool.submit(path.write_text, "0\n1\n")
 
+    pool = concurrent.futures.ThreadPoolExecutor(1)
     threading.Thread(target=feed, args=[vacate.output_dir() / "rows"]).start()
 
 

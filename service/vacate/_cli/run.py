@@ -6,7 +6,6 @@ import os
 import reprlib
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,16 +19,16 @@ from vacate_stages.transport.failures import WorkerTraceback
 
 from .._display.text import plain
 from .._errors import VacateError, WorkspaceError
-from .._events import Event, EventKind
 from .._graph import coordinator
 from .._graph.graph import Graph
+from .._nodes import Node
 from .._report import FORMAT, SUMMARY_HEADINGS, Report, summary_of
-from .._stage import Node, Stage
+from .._stage import Stage
 from . import terminal
+from .progress import Progress
 from .terminal import say, stop
 
 _MODULE = "__vacate_pipeline__"  # not importable, so its code travels by value and its top level runs once
-_SECONDS_BETWEEN_PROGRESS_LINES = 3.0
 
 
 def command(
@@ -44,11 +43,12 @@ def command(
     """Run the pipeline in FILE: a node, a list or dict of nodes, or a function that returns one."""
     terminal.show_events_not_logs()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    progress, code, value = _Progress(), 0, None
+    progress, code, value = Progress(), 0, None
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
         pipeline = _load(target)
         try:
-            value = coordinator.run(pipeline, workspace, resume, max_workers, progress.show).value
+            with contextlib.closing(progress):
+                value = coordinator.run(pipeline, workspace, resume, max_workers, progress.show).value
         except KeyboardInterrupt:
             say("vacate: interrupted")
             code = terminal.INTERRUPTED
@@ -103,29 +103,6 @@ def _load(target: str) -> Any:
     except (TypeError, ValueError) as error:
         stop(f"{name!r} in {file} is not a pipeline: {error}")
     return pipeline
-
-
-class _Progress:
-    def __init__(self) -> None:
-        self.reports: list[Report] = []
-        self._began = time.time()
-        self._quiet_until: dict[int, float] = {}
-
-    def show(self, event: Event) -> None:
-        if event.report:
-            self.reports.append(event.report)
-        if event.kind is EventKind.PROGRESS:
-            if event.time < self._quiet_until.get(event.index, 0):
-                return
-            self._quiet_until[event.index] = event.time + _SECONDS_BETWEEN_PROGRESS_LINES
-        message = event.message.partition("\n")[0]
-        if event.kind is EventKind.VERIFIED and message.startswith("No GPU"):
-            return
-        if event.kind in (EventKind.PROGRESS, EventKind.WAITING):
-            news = message
-        else:
-            news = event.kind + ("" if not message else " " if event.kind is EventKind.STARTED else ": ") + message
-        say(f"[{event.time - self._began:6.1f} s] {plain(event.stage)}: {news}")
 
 
 def _explain(error: Exception) -> None:

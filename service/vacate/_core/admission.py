@@ -9,12 +9,21 @@ from vacate_monitors.units import format_size
 from .._errors import DeviceError
 from .._events import Notice, log
 from .._leases.lease import Lease
+from .._leases.markers import Markers
 from .._leases.records import Record
 from .._leases.table import UnknownError
+from . import pins
 from .release import Baseline, await_release
 from .spec import Caller
 
 _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.002, 0.05
+_POLL_FOR_WARM_SECONDS = 0.01
+# A warm worker's caller has this long to begin the verification, and then between two looks, before we take it over.
+_TO_BEGIN_SECONDS, _BETWEEN_LOOKS_SECONDS = 0.03, 0.5
+_REMEDIES = {
+    "never": "Ask for less, or make room",
+    "deadlock": "That cannot end while this waits. Run this before or after it, or give both budgets that fit together",
+}
 _UNREADABLE_SECONDS = 5.0
 
 
@@ -24,28 +33,36 @@ def admit(lease: Lease, who: str, release_timeout: float, caller: Caller) -> Non
     pause, readable_at = _FIRST_POLL_SECONDS, time.monotonic()
     # With one device to have whole, the leases alone can say yes. The baseline reads the device anyway.
     skip_readings = lease.alone and [device.exclusive for device in lease.candidates.values()] == [False]
+    in_the_way: tuple[str, ...] = ()
     while True:
         caller.cancel.check()
+        optional = caller.optional()
         readings = {uuid: Reading() if skip_readings else caller.driver.read(uuid) for uuid in lease.candidates}
         skip_readings = False
         if sum(not one.error or one.torn for one in readings.values()) >= lease.record.count:
             readable_at = time.monotonic()
         try:
-            decision, others = lease.ask(readings)
+            decision, others = lease.ask(readings, pins.pinned(), optional=optional)
         except UnknownError as error:
             reason = str(error)
         else:
             if decision.answer == "now":
                 return
-            if decision.answer == "never" or time.monotonic() - readable_at > _UNREADABLE_SECONDS:
-                remedy = "Ask for less, or make room" if decision.answer == "never" else "Run `vacate doctor`"
+            if decision.answer in _REMEDIES or time.monotonic() - readable_at > _UNREADABLE_SECONDS:
+                remedy = _REMEDIES.get(decision.answer, "Run `vacate doctor`")
                 raise DeviceError(f"{who} cannot get {_request(lease.record)}: {decision.reason}. {remedy}.")
             if abandoned.clear(others):
                 continue
-            reason = decision.reason
-        caller.on_queued()
-        notice.waiting(f"waiting for {_request(lease.record)}: {reason}")
+            # A reading that is older than the leases can show too little room, so two decisions in a row must agree.
+            for warm in in_the_way if in_the_way == decision.in_the_way else ():
+                Markers(lease.table.root, warm).ask()
+            reason, in_the_way = decision.reason, decision.in_the_way
+            if in_the_way or any(one.kind == "warm" and one.leaving and one.devices for one in others):
+                pause = min(pause, _POLL_FOR_WARM_SECONDS)
+        if not optional:
+            notice.waiting(f"waiting for {_request(lease.record)}: {reason}")
         time.sleep(pause)
+        caller.on_queued()
         pause = min(2 * pause, _POLL_SECONDS)
 
 
@@ -56,7 +73,7 @@ def _request(record: Record) -> str:
 
 
 class _Abandoned:
-    """The leases, on devices that we want, whose callers died before their verdict."""
+    """The leases, on devices that we want, whose callers died before their verdict or are too busy to reach it."""
 
     def __init__(self, lease: Lease, timeout: float, caller: Caller) -> None:
         self._lease, self._timeout, self._driver = lease, timeout, caller.driver
@@ -66,17 +83,21 @@ class _Abandoned:
         """Check each once, since the queue must be watched too. True if a lease went."""
         cleared = False
         for record in records:
-            if record.alive or not self._lease.record.wanted.keys() & record.devices:
+            patience = _BETWEEN_LOOKS_SECONDS if record.state == "verifying" else _TO_BEGIN_SECONDS
+            if (record.alive and record.dead_for < patience) or not self._lease.record.wanted.keys() & record.devices:
                 continue
             if record.id not in self._found:
                 self._found[record.id] = time.monotonic(), Baseline.restore(self._driver, record.baselines, None)
             since, baseline = self._found[record.id]
             judgement = await_release(baseline, timeout=0)
             if not (judgement.clear or judgement.final):
-                if time.monotonic() - since < self._timeout:
+                if time.monotonic() - since < ((record.release_timeout or 0) if record.alive else self._timeout):
                     continue
                 log.warning("vacate: gave up waiting for %s: %s", record.describe(), judgement.evidence)
                 baseline.remember_leftovers()
-            self._lease.table.remove(record.id)
+            if record.alive:
+                Markers(self._lease.table.root, record.id).leave_verdict(judgement)
+            else:
+                self._lease.table.forget(record.id)
             cleared = True
         return cleared

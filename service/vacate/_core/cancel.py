@@ -1,5 +1,6 @@
 """Stop work in good order: Ctrl-C ends the stage and waits for its memory before it is raised."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in conversions that cost more than a small call
 import contextlib
 import signal
 import threading
@@ -23,16 +24,30 @@ class NotStarted(Exception):
 
 
 class Cancel:
-    def __init__(self) -> None:
-        self.level = Level.NONE
-        self.interruption: BaseException | None = None
+    def __init__(self, outer: "Cancel | None" = None) -> None:
+        self.outer = outer  # whatever cancels that cancels this too
+        self.heeds = Level.SKIP  # the lowest of the outer one's levels that counts
+        self.lets_signals_through = False  # set it while the user's own code runs, which may block for good
+        self._level = Level.NONE
+        self._interruption: BaseException | None = None
+
+    @property
+    def level(self) -> Level:
+        if (outer := self.outer) and (level := outer.level) > self._level and level >= self.heeds:
+            return level
+        return self._level
+
+    @property
+    def interruption(self) -> BaseException | None:
+        outer = self.outer
+        return self._interruption or (outer.interruption if outer else None)
 
     def raise_to(self, level: Level) -> None:
-        self.level = max(self.level, level)
+        self._level = max(self._level, level)
 
     def interrupt(self, error: BaseException) -> None:
-        self.raise_to(Level.HURRY if self.interruption else Level.STOP)
-        self.interruption = self.interruption or error
+        self.raise_to(Level.HURRY if self._interruption else Level.STOP)
+        self._interruption = self._interruption or error
 
     def check(self) -> None:
         if self.level:
@@ -50,17 +65,19 @@ class Cancel:
                 if self.level is Level.HURRY:
                     raise
                 self.interrupt(error.with_traceback(None))
+                if self.lets_signals_through:
+                    raise
 
         try:
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
-                    if callable(handler := signal.getsignal(number)):
+                    if callable(handler := _signal.getsignal(number)):
                         previous[number] = handler
-                        signal.signal(number, handle)
+                        _signal.signal(number, handle)
             yield
         finally:
             for changed, handler in previous.items():
-                if signal.getsignal(changed) is handle:
-                    signal.signal(changed, handler)
-        if self.interruption:
-            raise self.interruption
+                if _signal.getsignal(changed) is handle:
+                    _signal.signal(changed, handler)
+        if self._interruption:
+            raise self._interruption

@@ -7,7 +7,7 @@ from vacate_stages.limits.caps import LEAST_ALLOWANCE, PREALLOCATE
 from vacate_stages.messages import Ended, Failure, Fallback
 from vacate_stages.transport import failures
 
-from .._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, remedy_for
+from .._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, VacateError, remedy_for
 from .monitor import Breach
 from .spec import StageSpec
 
@@ -83,6 +83,10 @@ def of_system(spec: StageSpec, what: str, cause: OSError) -> StageError:
     error = StageError(f"{spec.who} {what}: {cause}. {remedy_for(cause, 'Check the disk, and run `vacate doctor`')}.")
     error.__cause__ = cause
     return error
+
+
+def of_refusal(spec: StageSpec, cause: VacateError | OSError) -> VacateError:
+    return cause if isinstance(cause, VacateError) else of_system(spec, "could not start", cause)
 
 
 def fallback_for(failure: Failure | None) -> Fallback | None:

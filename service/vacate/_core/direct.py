@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
+from vacate_stages.messages import VALUE_FILE
 from vacate_stages.process import descriptors
 from vacate_stages.transport import values
-from vacate_stages.transport.blame import TransportError
 
 from .._errors import StageError
 from .._report import Report, Result
@@ -21,7 +20,7 @@ from .._store.files import unique_name, write_json
 from .._store.scratch import Scratch
 from . import diagnosis, lifecycle
 from .gate import Baselines, Destination, Outcome, Sealed
-from .session import Request
+from .request import Request
 from .spec import Caller, StageSpec
 
 
@@ -37,7 +36,7 @@ class Returning:
         return ()
 
 
-class _Keeping(Returning):
+class Keeping(Returning):
     """The same, except that a withheld value is kept beside the call's files."""
 
     next_step = "call it again"
@@ -47,7 +46,9 @@ class _Keeping(Returning):
 
     def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
         self._home.mkdir(parents=True, exist_ok=True)
-        for file in values.files_of(sealed.folder / VALUE_FILE):
+        if sealed.inline:
+            values.store_inline(sealed.inline, self._home / VALUE_FILE)
+        for file in values.files_of(Path(sealed.path)):
             move = shutil.copyfile if file.is_symlink() else shutil.move  # a symlink points into an open file of ours
             move(file, self._home / file.name)
         write_json(self._home / "report.json", report.to_dict())
@@ -60,6 +61,14 @@ class Finished:
 
     outcome: Outcome
     value: Any = None
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Finished":
+        """Read the value, if there is one, while its files are still there."""
+        try:
+            return cls(outcome, outcome.output and outcome.output.open(outcome.report))
+        except StageError as error:
+            return cls(dataclasses.replace(outcome, error=error))
 
     def result(self) -> Result[Any]:
         self.outcome.warn()
@@ -78,15 +87,11 @@ def call(
     """Run the spec's function through the lifecycle."""
     home = new_home(spec)
     with contextlib.closing(new_scratch(spec)) as scratch:
-        libraries = write_request(spec.name, (spec.function, args, kwargs), scratch.path, borrow=True)
-        request = Request(scratch.path, home / "files", temporary=True, libraries=libraries)
+        request = Request.write(spec, (spec.function, args, kwargs), scratch.path, home / "files", temporary=True)
         caller = dataclasses.replace(caller or Caller(), on_queued=scratch.guard)
         with caller.cancel.deferring_signals():
-            outcome = lifecycle.run(spec, request, destination or _Keeping(home), caller)
-        try:
-            return Finished(outcome, outcome.output and outcome.output.open(outcome.report))
-        except StageError as error:
-            return Finished(dataclasses.replace(outcome, error=error))
+            outcome = lifecycle.run(spec, request, destination or Keeping(home), caller)
+        return Finished.of(outcome)
 
 
 def new_scratch(spec: StageSpec) -> Scratch:
@@ -95,13 +100,6 @@ def new_scratch(spec: StageSpec) -> Scratch:
         return Scratch()
     except OSError as error:
         raise diagnosis.of_system(spec, "could not start", error) from error
-
-
-def write_request(name: str, request: tuple[Any, Any, Any], folder: Path, **how: Any) -> frozenset[str] | None:
-    try:
-        return values.dump_request(request, folder / REQUEST_FILE, **how)
-    except TransportError as error:
-        raise StageError(f"stage {name!r} {error}.") from error.__cause__
 
 
 def new_home(spec: StageSpec) -> Path:

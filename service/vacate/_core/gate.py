@@ -9,38 +9,45 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict
-from vacate_stages.messages import VALUE_FILE
 from vacate_stages.transport import values
 
 from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
-from .._report import Report, Status
+from .._report import Kind, Report, Status
 
 Baselines = Sequence[DeviceBaseline]
 
 
-@dataclass(frozen=True)
-class Sealed:
-    """A job's value on disk, which nobody may read yet."""
+class Sealed(NamedTuple):
+    """A job's value, which nobody may read yet. It is at `path`, unless it is small enough to be `inline`."""
 
-    folder: Path
+    path: str
     temporary: bool = False
+    inline: bytes | None = None
+    location: tuple[int, int] | None = None  # if `path` is a spool
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path).parent
 
 
-@dataclass(frozen=True)
 class Published:
     """A value that has passed the gate. Nothing else makes one of these."""
 
-    path: Path
-    temporary: bool
+    def __init__(self, sealed: Sealed) -> None:
+        self._sealed = sealed
+
+    @property
+    def path(self) -> Path:
+        return Path(self._sealed.path)
 
     def open(self, report: Report) -> Any:
         try:
-            return values.load_result(self.path, temporary=self.temporary)
+            return values.load_result(self._sealed.inline or self.path, temporary=self._sealed.temporary)
         except Exception as cause:
             error = StageError(
                 f"stage {report.stage!r} finished, but its result cannot be unpickled here: "
@@ -71,10 +78,11 @@ class Outcome:
     unreleased: str | None = None  # what is wrong with its memory, as a sentence
     warnings: Sequence[str] = ()
     timeline: dict[str, Any] | None = None
+    workers: Sequence["Outcome"] = ()  # of a map
 
     @classmethod
-    def never_ran(cls, name: str, error: BaseException) -> "Outcome":
-        return cls(Report(stage=name, status=Status.FAILED, error=_summary(error)), error)
+    def never_ran(cls, name: str, error: BaseException, kind: Kind = "call") -> "Outcome":
+        return cls(Report(stage=name, status=Status.FAILED, error=summary(error), kind=kind), error)
 
     def warn(self) -> None:
         """Call it in the user's thread, where a filter may turn a warning into an exception."""
@@ -89,15 +97,29 @@ class Gate:
     def lets_through(self, judgement: Judgement) -> bool:
         return judgement.clear or self._lenient
 
+    @staticmethod
+    def let_through_early(sealed: Sealed) -> Published:
+        """The one exception: the user has asked for a worker that stays, and its lease lasts until its verdict."""
+        return Published(sealed)
+
     def decide(
-        self, sealed: Sealed, report: Report, judgement: Judgement, baselines: Baselines, error: BaseException | None
+        self,
+        sealed: Sealed | None,
+        report: Report,
+        judgement: Judgement,
+        baselines: Baselines,
+        error: BaseException | None,
     ) -> Outcome:
-        """`error` is the stage's own failure, if it had one."""
+        """`error` is the stage's own failure, if it had one. `sealed` is None if every answer was given early."""
         unreleased = None if judgement.clear else _describe(report, judgement)
         if error is not None:
             if unreleased:
                 error.add_note(unreleased)
             return _refused(report, Status.FAILED, error, unreleased)
+        if sealed is None:
+            if self.lets_through(judgement):
+                return Outcome(report, unreleased=unreleased, warnings=[unreleased] if unreleased else ())
+            return _refused(report, Status.FAILED, not_released(unreleased or ""), unreleased)
         try:
             if not self.lets_through(judgement):
                 return self._withhold(sealed, report, baselines, unreleased or "")
@@ -110,7 +132,7 @@ class Gate:
             error.__cause__ = cause
             return _refused(report, Status.FAILED, error, unreleased)
         notes = [f"{unreleased} Its outputs were published, as on_unreleased says."] if unreleased else []
-        return Outcome(report, None, Published(sealed.folder / VALUE_FILE, sealed.temporary), unreleased, notes)
+        return Outcome(report, None, Published(sealed), unreleased, notes)
 
     def _withhold(self, sealed: Sealed, report: Report, baselines: Baselines, unreleased: str) -> Outcome:
         report = dataclasses.replace(report, status=Status.WITHHELD, error=unreleased)
@@ -123,15 +145,20 @@ class Gate:
         return _refused(report, Status.WITHHELD, error, unreleased)
 
 
+def not_released(unreleased: str) -> MemoryNotReleasedError:
+    """For a worker whose answers have all been given."""
+    return MemoryNotReleasedError(f"{unreleased}\nRun `vacate status` to see what holds the memory.")
+
+
 def _refused(report: Report, status: Status, error: BaseException, unreleased: str | None) -> Outcome:
-    report = dataclasses.replace(report, status=status, error=_summary(error))
+    report = dataclasses.replace(report, status=status, error=summary(error))
     if isinstance(error, VacateError) and error.report is None:
         error.report = report
     return Outcome(report, error, unreleased=unreleased)
 
 
 def _describe(report: Report, judgement: Judgement) -> str:
-    who = f"stage {report.stage!r}"
+    who = f"{'session' if report.kind == 'session' else 'stage'} {report.stage!r}"
     if judgement.verdict is Verdict.HELD:
         what = format_size(judgement.held) if judgement.held else "its GPU memory"
         return (
@@ -140,7 +167,7 @@ def _describe(report: Report, judgement: Judgement) -> str:
     return f"{who} exited, but the release of its GPU memory could not be verified: {judgement.evidence}."
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     try:
         return f"{type(error).__name__}: {error}".removesuffix(": ")
     except Exception:

@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import itertools
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from vacate_monitors.verdict import combine
 from vacate_stages.messages import VALUE_FILE
 from vacate_stages.transport import values
 
@@ -16,8 +14,10 @@ from .._leases import history
 from .._report import Report, Status
 from . import diagnosis
 from .cancel import NotStarted
-from .gate import Destination, Gate, Outcome, Sealed
-from .session import Ending, Request, Session
+from .ending import Ending, worst_of
+from .gate import Destination, Gate, Outcome, summary
+from .request import Request
+from .session import Session
 from .spec import Caller, StageSpec
 
 MOST_DEAD_WORKERS = 6
@@ -43,88 +43,97 @@ def announce(report: Report) -> None:
 
 def run(spec: StageSpec, request: Request, destination: Destination, caller: Caller) -> Outcome:
     """Never raises for the stage's sake: its failure is in the outcome."""
-    outcome = _run(spec, request, Gate(spec.options.on_unreleased, destination), caller)
-    announce(outcome.report)
-    return outcome
-
-
-def _run(spec: StageSpec, request: Request, gate: Gate, caller: Caller) -> Outcome:
-    tries: list[Ending] = []
-    sealed = Sealed(request.folder, request.temporary)
-    dead_workers = itertools.count()
-    while True:
+    tries = Tries(spec, destination, caller)
+    while session := tries.open(request):
         try:
-            if tries:
+            session.submit(request.as_only_job())
+        finally:
+            tries.add(session.close())
+        if not tries.again():
+            break
+    return tries.outcome()
+
+
+class Tries:
+    """The sessions that one piece of work takes."""
+
+    def __init__(self, spec: StageSpec, destination: Destination, caller: Caller) -> None:
+        self.spec, self.retries = spec, spec.options.retries
+        self._caller, self._gate = caller, Gate(spec.options.on_unreleased, destination)
+        self._endings: list[Ending] = []
+        self._dead_workers = 0
+        self._refusal: BaseException | None = None
+
+    def open(self, request: Request) -> Session | None:
+        """None if it cannot start, and then `outcome` says why."""
+        try:
+            if self._endings:
                 values.remove(request.folder / VALUE_FILE)
                 shutil.rmtree(request.output_dir, ignore_errors=True)
-            session = Session.open(spec, request, caller)
+            return Session.open(self.spec, request, self._caller)
         except NotStarted:
-            if not tries:
-                return Outcome(Report(stage=spec.name, status=Status.SKIPPED))
-            break
+            return None
         except (VacateError, OSError) as cause:
-            error = diagnosis.of_system(spec, "could not start", cause) if isinstance(cause, OSError) else cause
-            if not tries:
-                return Outcome.never_ran(spec.name, error)
-            tries[-1] = dataclasses.replace(tries[-1], error=error)
-            break
-        try:
-            sealed = session.submit(request)
-        finally:
-            ending = session.close()
-        if ending.worker_was_dead and next(dead_workers) < MOST_DEAD_WORKERS:
-            continue
-        tries.append(ending)
-        again = another_try(spec, ending) if gate.lets_through(ending.judgement) and not caller.cancel.level else None
-        if all(one.judgement.clear for one in tries):
-            caller.emit(EventKind.VERIFIED, ending.report.evidence)
-        if again is None:
-            break
-        spec, reason = again
-        log.warning("vacate: %s", reason, extra=ALSO_AN_EVENT)
-        caller.emit(EventKind.QUEUED, reason)
-    ending = worst_of(tries)
-    outcome = gate.decide(sealed, ending.report, ending.judgement, ending.baselines, ending.error)
+            self._refusal = diagnosis.of_refusal(self.spec, cause)
+            return None
+
+    def add(self, ending: Ending) -> None:
+        self._endings.append(ending)
+        if all(one.judgement.clear for one in self._endings) and not ending.while_idle:
+            self._caller.emit(EventKind.VERIFIED, ending.report.evidence)
+
+    @property
+    def last(self) -> Ending:
+        return self._endings[-1]
+
+    def again(self) -> bool:
+        """Whether the last session's ending calls for another."""
+        ending = self.last
+        if not self._gate.lets_through(ending.judgement) or self._caller.cancel.level:
+            return False
+        if ending.while_idle and self._dead_workers < MOST_DEAD_WORKERS:
+            self._dead_workers += 1
+            return True
+        if again := another_try(self.spec, self.retries, ending, self._caller):
+            self.spec, self.retries = again
+        return again is not None
+
+    def outcome(self) -> Outcome:
+        if self._endings:
+            ending = worst_of(self._endings, "after an earlier try, ")
+            outcome = through_gate(self._gate, dataclasses.replace(ending, error=self._refusal or ending.error))
+        elif self._refusal:
+            outcome = Outcome.never_ran(self.spec.name, self._refusal, self.spec.kind)
+        else:
+            outcome = Outcome(Report(stage=self.spec.name, status=Status.SKIPPED, kind=self.spec.kind))
+        announce(outcome.report)
+        return outcome
+
+
+def report_of(ending: Ending, withheld: bool = False) -> Report:
+    """For one of a map's workers, which has no gate of its own."""
+    if ending.error is None:
+        return dataclasses.replace(ending.report, status=Status.WITHHELD) if withheld else ending.report
+    return dataclasses.replace(ending.report, status=Status.FAILED, error=summary(ending.error))
+
+
+def through_gate(gate: Gate, ending: Ending) -> Outcome:
+    outcome = gate.decide(ending.sealed, ending.report, ending.judgement, ending.baselines, ending.error)
     return dataclasses.replace(outcome, warnings=[*ending.warnings, *outcome.warnings], timeline=ending.timeline)
 
 
-def another_try(spec: StageSpec, ending: Ending) -> tuple[StageSpec, str] | None:
-    """The spec for a new session, and the reason for it."""
-    error, options = ending.error, spec.options
+def another_try(spec: StageSpec, retries: int, ending: Ending, caller: Caller) -> tuple[StageSpec, int] | None:
+    """If the failure is worth another session, say so, and give the spec for it and the retries left."""
+    error = ending.error
     if not isinstance(error, VacateError) or error.report:  # one with a report is a nested stage's
         return None
-    if isinstance(error, StageCrashedError) and options.retries:
-        return spec.with_options(retries=options.retries - 1), f"trying again, since {error}"
-    if isinstance(error, MemoryLimitError) and (fallback := ending.fallback):
+    if isinstance(error, StageCrashedError) and retries:
+        retries, reason = retries - 1, f"trying again, since {error}"
+    elif isinstance(error, MemoryLimitError) and (fallback := ending.fallback):
         reason = f"{spec.who} ran out of memory; trying again with {fallback.text}"
-        return spec.with_options(env={**options.env, **fallback.env}), reason
-    return None
-
-
-def worst_of(tries: Sequence[Ending]) -> Ending:
-    """The last try, with the worst verdict and the highest peaks of them all."""
-    last, reports = tries[-1], [one.report for one in tries]
-    if len(tries) == 1:
-        return last
-    unreleased = [one for one in tries if not one.judgement.clear]
-    judgement = combine([one.judgement for one in unreleased or [last]])
-    if unreleased and last.judgement.clear:
-        judgement = dataclasses.replace(judgement, evidence=f"after an earlier try, {judgement.evidence}")
-    report = dataclasses.replace(
-        last.report,
-        verdict=judgement.verdict,
-        evidence=judgement.sentence,
-        devices=tuple(dict.fromkeys(uuid for one in reports for uuid in one.devices)),
-        gpu_held_bytes=judgement.held,
-        gpu_peak_bytes=_highest([one.gpu_peak_bytes for one in reports]),
-        host_peak_bytes=_highest([one.host_peak_bytes for one in reports]),
-        killed_processes=tuple(stray for one in reports for stray in one.killed_processes),
-    )
-    baselines = [baseline for one in unreleased for baseline in one.baselines]
-    warnings = [text for one in tries for text in one.warnings]
-    return dataclasses.replace(last, report=report, judgement=judgement, baselines=baselines, warnings=warnings)
-
-
-def _highest(peaks: Sequence[int | None]) -> int | None:
-    """A try that crashed early has no peak, which must not make the finished one's unknown."""
-    return None if peaks[-1] is None else max(peak or 0 for peak in peaks)
+        spec = spec.with_options(env={**spec.options.env, **fallback.env})
+    else:
+        return None
+    log.warning("vacate: %s", reason, extra=ALSO_AN_EVENT)
+    caller.emit(EventKind.QUEUED, reason)
+    return spec, retries

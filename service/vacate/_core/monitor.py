@@ -52,6 +52,7 @@ class Monitor:
         self.sampler = Sampler(tree.pids.supervisor, baseline.watches, host, escapes)
         self.breach: Breach | None = None
         self.failure: Exception | None = None  # of the monitoring itself
+        self.stopped_at: float | None = None  # when it had the tree ended
         self._tree, self._lease, self._baseline, self._siblings, self._cancel = tree, lease, baseline, siblings, cancel
         self._exact: dict[str, int] = {}
         self._estimated: dict[str, int] = {}
@@ -89,20 +90,28 @@ class Monitor:
             self.sampler.sample_after_death()
             self._adopt_escapes()
 
+    def look_now(self) -> bool:
+        """Sample out of turn. Says whether the tree may run on."""
+        with self._looking:
+            return self._over.is_set() or self._look()
+
     def _run(self) -> None:
         while not self._over.wait(self.sampler.due - time.monotonic()):
             with self._looking:
-                if self._over.is_set():
+                if self._over.is_set() or not self._look():
                     return
-                try:
-                    self.sampler.sample()
-                    self._review(tell_others=True)
-                except Exception as error:  # a stage that cannot be watched must not run on
-                    self.failure = error
-            if self.breach or self.failure or self._cancel.level >= Level.STOP:
-                with contextlib.suppress(OSError):
-                    self._tree.stop()
-                return
+
+    def _look(self) -> bool:
+        try:
+            self.sampler.sample()
+            self._review(tell_others=True)
+        except Exception as error:  # a stage that cannot be watched must not run on
+            self.failure = error
+        if self.stopped_at is None and (self.breach or self.failure or self._cancel.level >= Level.STOP):
+            self.stopped_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._tree.stop()
+        return self.stopped_at is None
 
     def _adopt_escapes(self) -> None:
         for watch in self.sampler.escaped_to:

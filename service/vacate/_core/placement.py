@@ -31,7 +31,7 @@ class Placement:
         parent = reservation.enclosing(spec.options)
         if not choice.devices:
             return cls(choice, None, [], Siblings(None, parent))
-        lease = Lease(spec.name, spec.options, choice.devices, parent)
+        lease = Lease(spec.name, spec.options, choice.devices, parent, kind=spec.kind)
         try:
             admit(lease, spec.who, spec.options.release_timeout, caller)
         except BaseException:

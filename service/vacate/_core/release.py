@@ -15,11 +15,14 @@ from vacate_monitors.watch import DeviceWatch
 from .._events import Notice
 from .._leases import leftovers
 from .._leases.lease import Siblings
+from .._leases.markers import Markers
 from .._leases.records import Record
+from . import pins
 from .cancel import Cancel, Level
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.1
 _POLL_SHARE = 0.02  # of the time waited so far
+_BEFORE_BLAMING_WARM_SECONDS = 1.0  # most memory that lags is back by then
 
 
 class Checkable(Protocol):
@@ -72,6 +75,8 @@ class Baseline:
         self._siblings = siblings
         self._siblings_floors: dict[tuple[str, str], int] = {}  # by lease and device, of those that were there first
         self._judgements: list[Judgement] = []
+        self._first_check: float | None = None
+        self.markers: Markers | None = None  # where another process may leave the verdict
 
     @classmethod
     def take(cls, driver: Driver, devices: Sequence[Device], siblings: Siblings, *, alone: bool) -> "Baseline | None":
@@ -109,6 +114,10 @@ class Baseline:
         """Judge every device, now that the stage's processes are dead."""
         if not self.watches:
             return Judgement(Verdict.RELEASED, "the machine has restarted since the stage ran", 0)
+        if self.markers and (others := self.markers.verdict()):  # the device may be in use again by now
+            self._judgements = []
+            return others
+        self._first_check = self._first_check or time.monotonic()
         self._discount_ended_siblings()
         self._judgements = [watch.check() for watch in self.watches]
         judgement = verdict.combine(self._judgements)
@@ -118,7 +127,15 @@ class Baseline:
         if running is None:
             evidence = f"{judgement.evidence}, but the leases cannot be read, so it may be another stage's"
             return Judgement(Verdict.UNVERIFIED, evidence)
-        return dataclasses.replace(judgement, waits_for=running[0].describe()) if running else judgement
+        if not running:
+            return judgement
+        for warm in (one for one in running if one.kind == "warm"):  # it might stay for good
+            if self._siblings and time.monotonic() - self._first_check > _BEFORE_BLAMING_WARM_SECONDS:
+                self._siblings.ask_to_leave(warm)
+        pinned = pins.pinned()
+        if awaited := [one for one in running if one.id not in pinned]:
+            return dataclasses.replace(judgement, waits_for=awaited[0].describe())
+        return Judgement(Verdict.UNVERIFIED, f"{judgement.evidence}, but it may be that of {running[0].describe()}")
 
     def remember_leftovers(self) -> None:
         """Call it on giving up, before the lease ends, so that no later stage takes this memory for its own."""

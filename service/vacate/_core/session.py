@@ -1,20 +1,20 @@
 """One lease, one process tree and one monitor, from admission to the verdict. It neither publishes nor retries."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict, combine
 from vacate_monitors.watch import UnreadableError
-from vacate_stages.messages import Fallback, Job
+from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
 
@@ -24,39 +24,26 @@ from .._leases import devices
 from .._report import Report, Seconds, Status
 from . import cautions, diagnosis, preloads
 from .cancel import Level
+from .ending import Ending
 from .gate import Sealed
 from .monitor import Monitor
 from .placement import Placement
 from .release import Baseline, await_release, with_holders
+from .request import Request
 from .spec import Caller, StageSpec
 
 _CANCEL_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 10.0
 _UNKNOWN_LEASES_SECONDS = 10.0
+_MOST_NEWS_AT_ONCE = 1000
+_NO_VALUE = Sealed("")  # the answer to a job whose value stays in the worker
+_STILL_WARM = Judgement(Verdict.WARM, "the worker is still alive and keeps its memory, which is verified when it ends")
 
 
-@dataclass(frozen=True)
-class Request:
-    """A function with its arguments, written in `folder`."""
-
-    folder: Path
-    output_dir: Path
-    temporary: bool  # the value is read at once, and the folder then removed
-    libraries: frozenset[str] | None  # those found in it; None forbids preloading
-
-
-@dataclass(frozen=True)
-class Ending:
-    """All that is known of a session once its tree is dead."""
-
-    report: Report  # as it stands if the outputs are published
-    judgement: Judgement
-    baselines: list[DeviceBaseline]
-    error: BaseException | None
-    fallback: Fallback | None  # what to change for another try, if it ran out of memory
-    warnings: list[str]
-    timeline: dict[str, Any]
-    worker_was_dead: bool  # the idle worker had died before it was used, so the stage is not to blame
+class _Sent(NamedTuple):
+    job: Job | None  # None for the word to finish
+    at: float
+    item: int | None
 
 
 class _Phases:
@@ -70,18 +57,29 @@ class _Phases:
 
 
 class Session:
-    """Make one with `open`, which alone raises. Then call `close`, whatever happens."""
+    """Make one with `open`, which alone raises. Then call `close`, whatever happens. It is for one thread at a time."""
 
     def __init__(
-        self, spec: StageSpec, caller: Caller, place: Placement, tree: ProcessTree, baseline: Baseline, phases: _Phases
+        self,
+        spec: StageSpec,
+        caller: Caller,
+        place: Placement,
+        tree: ProcessTree,
+        baseline: Baseline,
+        phases: _Phases,
+        output_dir: Path,
     ) -> None:
         self._spec, self._caller, self._place, self._tree = spec, caller, place, tree
-        self._baseline, self._phases = baseline, phases
+        self._baseline, self._phases, self._output_dir = baseline, phases, output_dir
         self._escapes = place.watch_for_escapes(caller, tree.pids.supervisor)
         self._monitor = Monitor(tree, spec.options, place.lease, baseline, place.siblings, self._escapes, caller.cancel)
         self._warnings = cautions.callers_own_memory(place, baseline)
         self._error: BaseException | None = None
-        self._output_dir: Path | None = None
+        self._unanswered: collections.deque[_Sent] = collections.deque()
+        self._calls = 0
+        self._heartbeat = 0.0
+        self.last_job_seconds = 0.0
+        self.lease_id = place.lease.record.id if place.lease else ""
 
     @classmethod
     def open(cls, spec: StageSpec, first: Request, caller: Caller) -> "Session":
@@ -96,7 +94,7 @@ class Session:
             with contextlib.ExitStack() as undo:
                 undo.callback(tree.close)
                 place, baseline = _take_baseline(spec, place, caller)
-                session = cls(spec, caller, place, tree, baseline, phases)
+                session = cls(spec, caller, place, tree, baseline, phases, first.output_dir)
                 session._start(first, env)
                 undo.pop_all()
             return session
@@ -108,6 +106,8 @@ class Session:
 
     def _start(self, first: Request, env: Mapping[str, str]) -> None:
         spec, lease = self._spec, self._place.lease
+        markers = self._baseline.markers = lease.markers if lease else None
+        idle = spec.options.keep_warm if spec.kind == "warm" else None
         if lease:
             lease.update(self._baseline.watches)
         setup = Setup(
@@ -115,34 +115,93 @@ class Session:
             temporary=first.temporary,
             env=self._place.environment(env, capped=spec.caps_frameworks),
             preload=spec.options.preload or (),
-            keep_open=lease.descriptors() if lease else (),
+            keep_open=[*(lease.descriptors() if lease else ()), *first.keep_open],
             descriptors=spec.descriptors,
             before_relaying=self._monitor.start,
             on_progress=functools.partial(self._caller.emit, EventKind.PROGRESS),
             on_spawning=self._escapes.prepare,
+            on_growth=self._monitor.look_now,
+            keep_warm=KeepWarm(idle, str(markers.asked) if markers else None) if idle else None,
+            ended=str(markers.ended) if markers else None,
         )
         self._tree.start(setup)
 
-    def submit(self, request: Request) -> Sealed:
-        """Run the session's one job, to the end of the worker. `close` then says whether it failed."""
-        tree, cancel = self._tree, self._caller.cancel
-        self._output_dir = request.output_dir
+    def submit(self, job: Job) -> Sealed | BaseException | None:
+        self.send(job)
+        return self.collect()
+
+    def send(self, job: Job | None, item: int | None = None) -> None:
+        """Several jobs may wait for their answers at once, unless the stage has a timeout."""
+        self._unanswered.append(_Sent(job, time.monotonic(), item))
         try:
             if self._spec.options.timeout:
-                tree.set_deadline(self._spec.options.timeout)
-            tree.send(Job(str(request.folder), str(request.output_dir), request.temporary, last=True))
-            self._phases.end("start")
-            self._caller.emit(EventKind.STARTED, self._place.describe())
-            self._caller.on_start(tree)
-            began = heartbeat = time.monotonic()
-            while not (tree.ended or tree.leaving or cancel.level >= Level.STOP):
-                tree.listen(self._monitor.start_if_due(_CANCEL_POLL_SECONDS))
-                if (now := time.monotonic()) - heartbeat >= _HEARTBEAT_SECONDS:
-                    heartbeat = now
-                    self._caller.emit(EventKind.PROGRESS, f"running for {now - began:.0f} s; {self._usage()}")
+                self._tree.set_deadline(self._spec.options.timeout)
+            self._tree.send(job or Finish())
+            if not self._heartbeat:
+                self._heartbeat = time.monotonic()
+                self._phases.end("start")
+                self._caller.emit(EventKind.STARTED, self._place.describe())
+                self._caller.on_start(self._tree)
         except BaseException as error:  # whatever it is, teardown and verification come first
-            self._error = error
-        return Sealed(request.folder, request.temporary)
+            self._error = self._error or error
+
+    def collect(self) -> Sealed | BaseException | None:
+        """The oldest job's value or exception. None if the session is over, and then `close` says what became of it."""
+        tree = self._tree
+        try:
+            while not (tree.done or self.is_over()):
+                tree.listen(self._monitor.start_if_due(_CANCEL_POLL_SECONDS))
+                if self._spec.kind == "call" and (now := time.monotonic()) - self._heartbeat >= _HEARTBEAT_SECONDS:
+                    self._heartbeat, running = now, now - self._unanswered[0].at
+                    self._caller.emit(EventKind.PROGRESS, f"running for {running:.0f} s; {self._usage()}")
+            if tree.done and self._is_whole(tree.done[0]):
+                return self._answer(tree.done.popleft())
+        except BaseException as error:
+            self._error = self._error or error
+        return None
+
+    def is_over(self) -> bool:
+        return bool(self._tree.ended or self._tree.leaving or self._error) or self._caller.cancel.level >= Level.STOP
+
+    def _is_whole(self, done: Done) -> bool:
+        """A worker that caught our SIGTERM and then returned may have only a part of its result."""
+        timeout, stopped_at = self._spec.options.timeout, self._monitor.stopped_at
+        if timeout and done.ended >= self._unanswered[0].at + timeout:
+            while not self._tree.ended:
+                self._tree.listen(None)
+            return False
+        return stopped_at is None or done.ended < stopped_at
+
+    def _answer(self, done: Done) -> Sealed | BaseException:
+        sent, self.last_job_seconds = self._unanswered[0], done.ended - done.began
+        if self._spec.options.timeout:
+            self._tree.set_deadline(None)
+        self._monitor.start()
+        answer = self._of_failure(sent, done.failure) if done.failure else _sealed(sent, done)
+        self._calls += answer is not _NO_VALUE
+        self._unanswered.popleft()
+        return answer
+
+    def stays(self) -> bool:
+        """Between jobs: pass on what the worker prints, and say whether it can take another."""
+        with self._noting_errors():
+            for _ in range(_MOST_NEWS_AT_ONCE):
+                if self.is_over() or not self._tree.listen(0):
+                    break
+        return not self.is_over()
+
+    def wait_for_end(self, timeout: float) -> None:
+        """Any thread may call this."""
+        self._tree.wait_for_end(timeout)
+
+    def baselines(self) -> list[DeviceBaseline]:
+        return self._baseline.stored()
+
+    def report_so_far(self, output_dir: str, began: float) -> Report:
+        """For a call that was answered early. It `began` before this session, if it had to wait for that."""
+        phases = self._phases.seconds if self._calls == 1 else {"queued": 0.0, "start": 0.0}
+        seconds = Seconds(**phases, run=max(0.0, time.monotonic() - began - sum(phases.values())))
+        return self._report(_STILL_WARM, seconds, output_dir)
 
     def _usage(self) -> str:
         gpu = f"GPU {format_size(peak)}, " if (peak := self._monitor.gpu_peak()) else ""
@@ -152,6 +211,9 @@ class Session:
         """End the tree, wait for its memory, and give up the lease."""
         decided = False
         try:
+            if not self._unanswered and self.stays():
+                self.send(None)
+                self.collect()
             self._tear_down()
             error, fallback = self._diagnose()
             self._caller.emit(EventKind.EXITED, "")
@@ -165,17 +227,34 @@ class Session:
         capacities = {device.memory_id: device.capacity for device in self._place.devices}
         timeline = self._monitor.timeline(self._phases.began, capacities)
         warnings = self._warnings + cautions.escapes(self._spec, self._monitor.sampler.escaped_to)
-        report, baselines = self._report(judgement), self._baseline.stored()
-        unused = isinstance(error, StageCrashedError) and not self._tree.accepted
-        return Ending(report, judgement, baselines, error, fallback, warnings, timeline, unused)
+        last_job = self._tree.leaving and self._tree.leaving.last_job
+        sealed = _sealed(self._unanswered[0], last_job) if last_job and error is None else None
+        self._calls += sealed is not None
+        report = self._report(judgement, Seconds(**self._phases.seconds), self._output_dir)
+        return Ending(
+            report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, self._was_idle()
+        )
+
+    def _was_idle(self) -> bool:
+        tree = self._tree
+        if self._error or self._monitor.stopped_at or self._caller.cancel.level >= Level.STOP or not tree.ended:
+            return False
+        if tree.leaving:
+            return not (tree.leaving.waits or tree.leaving.failure)
+        if not self._unanswered or tree.ended.teardown_began < self._unanswered[0].at:
+            return True
+        return not (tree.accepted or tree.ended.timed_out)
 
     def _tear_down(self) -> None:
         tree = self._tree
         with self._noting_errors():
             if tree.leaving and not tree.ended:
-                self._monitor.look_last(tree.leaving)
-                self._warnings += cautions.writers(self._spec, self._monitor.children_at_the_end(), self._output_dir)
-                tree.let_leave()
+                if tree.leaving.waits:
+                    self._monitor.look_last(tree.leaving)
+                    self._warnings += cautions.writers(
+                        self._spec, self._monitor.children_at_the_end(), self._output_dir
+                    )
+                    tree.let_leave()
                 tree.wait_until_dead(politely=True)
         for step in (tree.wait_until_dead, self._monitor.stop, tree.close):
             with self._noting_errors():
@@ -195,7 +274,9 @@ class Session:
             self._error = self._error or error
 
     def _diagnose(self) -> tuple[BaseException | None, Fallback | None]:
-        spec, tree, monitor, cancel = self._spec, self._tree, self._monitor, self._caller.cancel
+        tree, monitor, cancel = self._tree, self._monitor, self._caller.cancel
+        sent = self._unanswered[0] if self._unanswered else _Sent(None, 0.0, None)
+        spec = self._spec if sent.item is None else dataclasses.replace(self._spec, item=sent.item)
         if error := self._error or monitor.failure:
             return diagnosis.of_system(spec, "was ended", error) if isinstance(error, OSError) else error, None
         assert tree.ended
@@ -207,10 +288,13 @@ class Session:
             return diagnosis.of_breach(spec, monitor.breach), fallback
         if cancel.level >= Level.STOP and not leaving:
             return cancel.interruption or InterruptedError(f"{spec.who} was stopped"), None
-        if tree.ended.supervisor_died or not (leaving and leaving.last_job):
+        if tree.ended.supervisor_died or not leaving:
             return diagnosis.of_death(spec, tree.ended), None
-        budget = min(self._place.budgets.values(), default=None)
-        return diagnosis.of_failure(spec, failure, budget, monitor.gpu_peak()) if failure else None, fallback
+        return self._of_failure(sent, failure) if failure else None, fallback
+
+    def _of_failure(self, sent: _Sent, failure: Failure) -> BaseException:
+        spec, budget = dataclasses.replace(self._spec, item=sent.item), min(self._place.budgets.values(), default=None)
+        return diagnosis.of_failure(spec, failure, budget, self._monitor.gpu_peak())
 
     def _verify(self) -> Judgement:
         spec, caller, lease, choice = self._spec, self._caller, self._place.lease, self._place.choice
@@ -225,8 +309,8 @@ class Session:
         self._phases.end("release")
         return combine(judgements or [Judgement(Verdict.NO_GPU, f"no GPU was used or checked, since {choice.absence}")])
 
-    def _report(self, judgement: Judgement) -> Report:
-        monitor, ended, output_dir = self._monitor, self._tree.ended, self._output_dir
+    def _report(self, judgement: Judgement, seconds: Seconds, output_dir: Path | str) -> Report:
+        monitor, ended = self._monitor, self._tree.ended
         return Report(
             stage=self._spec.name,
             status=Status.SUCCEEDED,
@@ -237,9 +321,17 @@ class Session:
             gpu_held_bytes=judgement.held,
             host_peak_bytes=monitor.sampler.host.peak,
             killed_processes=monitor.strays(ended.strays if ended else ()),
-            seconds=Seconds(**self._phases.seconds),
-            output_dir=output_dir if output_dir and os.path.isdir(output_dir) else None,
+            seconds=seconds,
+            output_dir=Path(output_dir) if os.access(output_dir, os.F_OK) else None,
+            kind=self._spec.kind,
+            calls=None if self._spec.kind == "call" else self._calls,
         )
+
+
+def _sealed(sent: _Sent, done: Done) -> Sealed:
+    if sent.job is None or sent.job.result_to == "worker":
+        return _NO_VALUE
+    return Sealed(sent.job.result, sent.job.result_to == "caller", done.inline, done.location)
 
 
 def _take_baseline(spec: StageSpec, place: Placement, caller: Caller) -> tuple[Placement, Baseline]:

@@ -10,6 +10,7 @@ from vacate_stages.process.tree import ProcessTree
 
 from .._events import Emit
 from .._options import Options
+from .._report import Kind
 from .cancel import Cancel
 
 
@@ -23,10 +24,13 @@ class StageSpec:
     descriptors: tuple[int, ...] = ()  # the worker gets copies of these
     uses_terminal: bool = False  # its processes stay in the session of the caller's terminal
     caps_frameworks: bool = True  # False leaves a budget to the watchdog alone, so frameworks behave as without one
+    kind: Kind = "call"
+    item: int | None = None  # the index of a map's item, for messages about that item
 
     @property
     def who(self) -> str:
-        return f"stage {self.name!r}"
+        stage = f"{'session' if self.kind == 'session' else 'stage'} {self.name!r}"
+        return stage if self.item is None else f"item {self.item} of {stage}"
 
     def with_options(self, **changes: Any) -> "StageSpec":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
@@ -38,6 +42,7 @@ class Caller:
 
     driver: drivers.Driver = field(default_factory=drivers.system)
     cancel: Cancel = field(default_factory=Cancel)
-    emit: Emit = lambda kind, message: None
+    emit: Emit = lambda kind, message, done=None, total=None: None
     on_queued: Callable[[], None] = lambda: None  # called again and again while the stage waits for a device
     on_start: Callable[[ProcessTree], None] = lambda tree: None
+    optional: Callable[[], bool] = lambda: False  # while it is, the request lets every other pass

@@ -20,10 +20,10 @@ from .._core import diagnosis, preloads
 from .._core.cancel import Cancel, Level
 from .._core.gate import Outcome
 from .._core.spec import Caller
+from .._display import notebook
 from .._errors import VacateError
 from .._events import Event, EventKind
 from .._report import Report, Result, Status
-from .._stage import Node
 from .._store.journal import Journal
 from .._store.workspace import Run, Workspace
 from .graph import Graph, Step, with_values
@@ -54,12 +54,13 @@ def run(
     journal = Journal(place := Workspace(workspace), finals)
     with contextlib.closing(Run(place, journal.folder)) as claims:
         most = max_workers or max(4, len(os.sched_getaffinity(0)))
-        coordinator = _Coordinator(graph, journal, Tasks(graph, claims, resume, drivers.system()), most, on_event)
+        tasks = Tasks(graph, claims, resume, drivers.system())
+        coordinator = _Coordinator(graph, journal, tasks, most, on_event)
         if not resume:
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
         coordinator.run()
-        return Result(with_values(node, functools.cache(coordinator.value_of)), list(coordinator.reports.values()))
+        return Result(with_values(node, functools.cache(tasks.value_of)), list(coordinator.reports.values()))
 
 
 class _Coordinator:
@@ -68,7 +69,7 @@ class _Coordinator:
     ) -> None:
         self.reports: dict[Step, Report] = {}
         self._graph, self._journal, self._tasks, self._most, self._on_event = graph, journal, tasks, most, on_event
-        self._cancel = Cancel()
+        self._cancel, self._bars = Cancel(), notebook.Bars.if_shown()
         self._missing = {step: len(step.inputs) for step in graph.steps.values()}
         self._ready = collections.deque(step for step, missing in self._missing.items() if not missing)
         self._running: dict[Step, tuple[threading.Thread, Task]] = {}
@@ -91,9 +92,6 @@ class _Coordinator:
         if self._failure:
             raise self._failure
 
-    def value_of(self, node: Node[Any]) -> Any:
-        return self._tasks.published[node].open(self.reports[self._graph.steps[node]])
-
     def _schedule(self) -> None:
         while True:
             while self._ready and len(self._running) < self._most and not self._cancel.level and self._news.empty():
@@ -115,10 +113,7 @@ class _Coordinator:
         try:
             task = self._tasks.prepare(step)
         except (VacateError, OSError) as cause:
-            error = (
-                diagnosis.of_system(step.call.spec, "could not start", cause) if isinstance(cause, OSError) else cause
-            )
-            self._finish(step, Outcome.never_ran(step.name, error), None)
+            self._finish(step, Outcome.never_ran(step.name, diagnosis.of_refusal(step.call.spec, cause)), None)
             return
         self._tell(Event(kind=EventKind.QUEUED, stage=step.name, index=step.index, message=task.note))
         work = functools.partial(contextvars.copy_context().run, self._work, step, task)
@@ -127,8 +122,9 @@ class _Coordinator:
         thread.start()
 
     def _work(self, step: Step, task: Task) -> None:
-        def emit(kind: EventKind, message: str) -> None:
-            self._news.put((step, Event(kind=kind, stage=step.name, index=step.index, message=message)))
+        def emit(kind: EventKind, message: str, done: int | None = None, total: int | None = None) -> None:
+            event = Event(kind=kind, stage=step.name, index=step.index, message=message, done=done, total=total)
+            self._news.put((step, event))
 
         try:
             outcome = task.work(Caller(self._tasks.driver, self._cancel, emit))
@@ -139,11 +135,16 @@ class _Coordinator:
     def _finish(self, step: Step, outcome: Outcome, attempt: str | None) -> None:
         report = self.reports[step] = outcome.report
         kind = _LAST_EVENTS.get(report.status, EventKind.PUBLISHED)
-        self._journal.keep(step.index, [source.index for source in step.inputs], report, outcome.timeline, attempt)
+        inputs, workers = (
+            [source.index for source in step.inputs],
+            [(one.report, one.timeline) for one in outcome.workers],
+        )
+        attempt = outcome.output.path.parent.name if outcome.output else attempt
+        self._journal.keep(step.index, inputs, report, outcome.timeline, attempt, workers)
         if outcome.error is not None:
             self._fail(outcome.error, Level.SKIP)
         elif outcome.output:
-            self._tasks.published[step.node] = outcome.output
+            self._tasks.published[step.node] = Outcome(report, output=outcome.output)
             for consumer in step.consumers:
                 self._missing[consumer] -= 1
                 if not self._missing[consumer]:
@@ -156,6 +157,8 @@ class _Coordinator:
 
     def _tell(self, event: Event) -> None:
         try:
+            if self._bars:
+                self._bars.show(event)
             if self._on_event:
                 self._on_event(event)
         except BaseException as error:

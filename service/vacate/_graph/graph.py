@@ -13,7 +13,7 @@ from typing import Any
 
 from vacate_stages.transport.values import LARGE
 
-from .._stage import BoundCall, Node, call_of
+from .._nodes import BoundCall, Node, call_of
 
 _CONTAINERS = (list, tuple, dict)
 _MANY = 100
@@ -69,7 +69,7 @@ class Graph:
                     f"{node!r} depends on itself: a list or dict that was bound to it got that node later. "
                     "Arguments are held by reference, so bind a copy."
                 )
-            spec, args, kwargs = call_of(node)
+            spec, args, kwargs, _ = call_of(node)
             inputs = self._nodes_in([spec.function, *args, *kwargs.values()], node)
             path[node] = inputs, iter(inputs)
             stack.append(node)

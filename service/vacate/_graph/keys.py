@@ -1,18 +1,21 @@
 """The resume key: everything that a stored result depends on. When in doubt, nothing matches."""
 
 import collections
+import dataclasses
 import hashlib
+import marshal
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._stage import Node
+from .._nodes import Node
 from . import inputs, sources
 from .fingerprint import CodeWalker, DoubtError, Walker
 from .graph import Graph, Step
 
+_NUMBERS = frozenset({int, float, bool, type(None)})
 _CHANGES = {
     "upstream": "a stage that it depends on ran again",
     "code": "its code, or a helper or constant that it uses, changed",
@@ -29,6 +32,10 @@ class Key:
     parts: dict[str, str]
     refers: list[str]  # the attempts that its result may point into
     doubt: str | None = None
+
+    def for_map(self, slot: str) -> "Key":
+        """A map is known by its place in the graph, since maps of one function differ only in their items."""
+        return self if self.doubt else dataclasses.replace(self, id=_hash(["map", slot, self.parts])[:40])
 
     def why_not(self, earlier: Mapping[str, str]) -> str:
         changes = [text for part, text in _CHANGES.items() if earlier.get(part) != self.parts.get(part)]
@@ -53,7 +60,7 @@ class Keys:
 
     def of(self, step: Step, upstream: list[str]) -> Key:
         """`upstream` names the attempt behind each of the step's inputs."""
-        spec, args, kwargs = step.call
+        spec, args, kwargs, _ = step.call
         function, options = spec.function, spec.options
         defaults = getattr(function, "__defaults__", None), getattr(function, "__kwdefaults__", None)
         try:
@@ -73,6 +80,17 @@ class Keys:
         alike = _hash([step.name, parts])
         self._given_out[alike] += 1
         return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}))
+
+    def of_item(self, item: tuple[Any, ...]) -> tuple[bytes | None, set[str]]:
+        """The key of a map's item within that map, or None if there is doubt, and the attempts that it points into."""
+        if _NUMBERS.issuperset(map(type, item)):
+            return hashlib.sha256(marshal.dumps(item, 2)).digest(), set()
+        try:
+            data = self._data(item, None)
+            parts = data.digest, data.files, [self._code_digest(one) for one in data.code]
+        except Exception:
+            return None, set()
+        return bytes.fromhex(_hash(parts)), data.refers
 
     def _data(self, value: Any, step: Step | None) -> _Data:
         positions = {source.node: position for position, source in enumerate(step.inputs)} if step else {}

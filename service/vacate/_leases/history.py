@@ -32,6 +32,7 @@ BOUNDS = {
     "gpu_peak_bytes": _SIZES,
     "host_peak_bytes": _SIZES,
 }
+_FINAL = [verdict for verdict in Verdict if verdict is not Verdict.WARM]
 _FILE = "totals.json"
 _READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _LARGEST_FILE = 1 << 18
@@ -54,7 +55,7 @@ class Totals(msgspec.Struct):
 
     def __post_init__(self) -> None:
         sized = all(len(self.counts.get(name, ())) == len(bounds) + 1 for name, bounds in BOUNDS.items())
-        if not (sized and self.sums.keys() >= BOUNDS.keys() and self.verdicts.keys() >= {*Verdict}):
+        if not (sized and self.sums.keys() >= BOUNDS.keys() and self.verdicts.keys() >= {*_FINAL}):
             raise ValueError("a total is missing")
         "".join(one.stage for one in self.recent).encode()  # what cannot be written back counts as damaged
 
@@ -114,4 +115,4 @@ def _parse(text: bytes) -> Totals | None:
     if (stored := totals or from_json(text, Versioned)) and stored.format != FORMAT:
         return None
     counts = {name: [0] * (len(bounds) + 1) for name, bounds in BOUNDS.items()}
-    return totals or Totals(FORMAT, {verdict.value: 0 for verdict in Verdict}, counts, dict.fromkeys(BOUNDS, 0), [])
+    return totals or Totals(FORMAT, {verdict.value: 0 for verdict in _FINAL}, counts, dict.fromkeys(BOUNDS, 0), [])

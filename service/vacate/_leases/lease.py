@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +18,7 @@ from .._options import Options
 from .._store import upkeep
 from .._store.files import encodable
 from . import policy
+from .markers import Markers
 from .records import Record
 from .table import LeaseFile, Table, UnknownError
 
@@ -38,6 +40,7 @@ class Lease:
         devices: Sequence[Device],
         parent: str | None,
         *,
+        kind: str = "call",
         reservation: bool = False,
         needs_free_room: bool = True,
     ) -> None:
@@ -46,6 +49,10 @@ class Lease:
         size = options.gpu_memory
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
         self.record = Record(1, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
+        self.record.kind, self.record.release_timeout = kind, min(options.release_timeout, sys.float_info.max)
+        self.markers = Markers(self.table.root, self.record.id) if kind == "warm" else None
+        if self.markers:
+            self.markers.prepare()
         if reservation:
             self.record.listed = {uuid: [os.getpid()] for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one
@@ -67,7 +74,9 @@ class Lease:
     def descriptors(self) -> list[int]:
         return self._file.descriptors()
 
-    def ask(self, readings: Mapping[str, Reading]) -> tuple[policy.Decision, list[Record]]:
+    def ask(
+        self, readings: Mapping[str, Reading], pinned: Collection[str], *, optional: bool
+    ) -> tuple[policy.Decision, list[Record]]:
         """Join the queue, or stay in it, or be admitted. Also gives the other leases. Raises UnknownError."""
         me = self.record
         candidates = {uuid: _candidate(device, readings[uuid]) for uuid, device in self.candidates.items()}
@@ -88,8 +97,9 @@ class Lease:
                 return policy.Decision("never", f"{parent.describe()} has only {len(me.wanted)} of its GPUs"), records
             if parent and not parent.needs_free_room:
                 self._fit_within(parent, readings)
+            me.pinned, me.optional = [one.id for one in records if one.id in pinned], optional
             decision = policy.decide(me, records, candidates)
-            me.yields, me.yields_on = decision.answer == "after_strangers", list(decision.out_of_reach)
+            me.yields, me.yields_on = optional or decision.answer == "after_strangers", list(decision.out_of_reach)
             if decision.answer == "now":
                 me.state, me.devices, me.since = "running", list(decision.devices), time.time()
                 for uuid in me.devices:
@@ -118,6 +128,8 @@ class Lease:
             {watch.uuid: None if verifying else watch.use for watch in watches},
             [watch.baseline() for watch in watches],
         )
+        if verifying and self.markers:
+            self.markers.show_attention()
         with self._lock:
             if state != (me.state, me.listed, me.estimates, me.use, me.baselines):
                 me.state, me.listed, me.estimates, me.use, me.baselines = state
@@ -127,6 +139,12 @@ class Lease:
         with self._lock:
             if not self._over and (self._unwritten or not self._file.is_sound()):
                 self._write()
+            if self.markers and not self._over and any(map(self._waits_without_asking, self.table.observe())):
+                self.markers.ask()
+
+    def _waits_without_asking(self, other: Record) -> bool:
+        waits = other.kind is None and other.state == "waiting" and other.alive and not other.yields
+        return waits and other.parent == self.record.parent and not other.wanted.keys().isdisjoint(self.record.devices)
 
     def _write(self) -> None:
         self._unwritten = True
@@ -141,6 +159,8 @@ class Lease:
             if not self._over:
                 self._over = True
                 self._file.close(remove=verified)
+                if self.markers:
+                    self.markers.remove()
 
 
 def _candidate(device: Device, reading: Reading) -> policy.Candidate:
@@ -168,6 +188,9 @@ class Siblings:
         except (WorkspaceError, OSError):
             return None
         return [one for one in policy.Family(records).unrelated(self._own, self._parent) if {*uuids} & {*one.devices}]
+
+    def ask_to_leave(self, warm: Record) -> None:
+        Markers(self._table.root, warm.id).ask()
 
     def _read(self, uuids: Collection[str]) -> list[Record]:
         with contextlib.ExitStack() as stack:

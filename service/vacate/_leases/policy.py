@@ -3,7 +3,8 @@
 First come, first served. A request takes all its devices at once or none, so no two can deadlock.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from vacate_monitors.verdict import TOLERANCE
 from .records import Record
 
 _SUSPENDED_AFTER = 10.0  # seconds of silence from a waiter, as after Ctrl-Z
+_ALL = 1 << 60
 
 
 class Candidate(NamedTuple):
@@ -27,11 +29,12 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    answer: Literal["now", "after_leases", "after_strangers", "never"]
+    answer: Literal["now", "after_leases", "after_strangers", "never", "deadlock"]
     reason: str = ""
     devices: tuple[str, ...] = ()
     room: int = 0
     out_of_reach: tuple[str, ...] = ()  # devices that the end of other leases would not give it
+    in_the_way: tuple[str, ...] = ()  # the leases of warm workers that must be asked to leave
 
 
 class Family:
@@ -67,7 +70,53 @@ class Family:
 
 def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candidate]) -> Decision:
     family = Family([*records, me])
-    each = {uuid: _decide_one(me, family, uuid, candidates[uuid]) for uuid in me.wanted}
+    decision = _decide(me, family, candidates)
+    if decision.answer in ("now", "never"):
+        return decision
+    if me.pinned and (blocked := _blocked_for_good(me, family, candidates)):
+        return blocked
+    return decision if me.optional else dataclasses.replace(decision, in_the_way=_in_the_way(me, family, candidates))
+
+
+def _blocked_for_good(me: Record, family: Family, candidates: Mapping[str, Candidate]) -> Decision | None:
+    """Whether it waits for leases that cannot end before it is admitted."""
+
+    def beside(request: Record, pinned: Collection[str]) -> Decision:
+        return _decide(request, family, candidates, gone=family.by_id.keys() - pinned)
+
+    pinned = set(me.pinned)
+    for peer in family.peers(me):  # an earlier request that waits for ours to end keeps its own, too
+        waits = peer.state == "waiting" and peer.ticket < me.ticket and peer.wanted.keys() <= candidates.keys()
+        if (
+            waits
+            and peer.pinned
+            and not peer.optional
+            and beside(peer, pinned | {*peer.pinned}).answer == "after_leases"
+        ):
+            pinned.update(peer.pinned)
+    decision = beside(me, pinned)
+    return Decision("deadlock", decision.reason) if decision.answer == "after_leases" and not me.optional else None
+
+
+def _in_the_way(me: Record, family: Family, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
+    """Warm workers whose room it needs. None of them could stay instead."""
+    warm = [peer for peer in family.peers(me) if peer.kind == "warm" and peer.devices]
+    if not (staying := [one for one in warm if not one.leaving]):
+        return ()
+    # If their room is not enough, those must go that would be in the way even once the running stages have ended.
+    running = {one.id for one in family.peers(me) if one.devices and one.id not in me.pinned}
+    for gone in ({one.id for one in warm}, running):
+        if _decide(me, family, candidates, gone).answer == "now":
+            for one in sorted(staying, key=lambda one: (min(size or _ALL for size in one.wanted.values()), -one.since)):
+                if _decide(me, family, candidates, gone - {one.id}).answer == "now":
+                    gone.remove(one.id)
+            return tuple(one.id for one in staying if one.id in gone)
+    return ()
+
+
+def _decide(me: Record, family: Family, candidates: Mapping[str, Candidate], gone: set[str] | None = None) -> Decision:
+    """With `gone`, the decision as it would be once those leases have ended."""
+    each = {uuid: _decide_one(me, family, uuid, candidates[uuid], gone) for uuid in me.wanted}
     # The best devices first: those that are free now, and among them the roomiest.
     order = ("now", "after_leases", "after_strangers", "never")
     best = sorted(each, key=lambda uuid: (order.index(each[uuid].answer), -each[uuid].room))[: me.count]
@@ -79,7 +128,7 @@ def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candi
     return Decision(worst.answer, reasons, out_of_reach=out_of_reach)
 
 
-def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Decision:
+def _decide_one(me: Record, family: Family, uuid: str, device: Candidate, gone: set[str] | None) -> Decision:
     label, budget, entries = device.label, me.wanted[uuid], device.reading.entries or {}
     parent, peers = family.parent(me), family.peers(me)
     holders = [peer for peer in peers if uuid in peer.devices]
@@ -103,20 +152,26 @@ def _decide_one(me: Record, family: Family, uuid: str, device: Candidate) -> Dec
     uses = _uses(holders, family, uuid, device.reading)
     used = total(entries) if device.reading.used is None else device.reading.used
     strangers = max(0, used - sum(uses) - ((entries.get(me.pid) or 0) if me.reservation else 0))
+    settling = any(holder.leaving for holder in holders)  # then its memory may be among the strangers'
+    if settling and gone is not None:
+        strangers = 0
     room = (
         most if parents_budget else device.capacity - (strangers if strangers > TOLERANCE and me.needs_free_room else 0)
     )
-    if budget and budget > room:
+    if budget and budget > room and not settling:
         return Decision("after_strangers", f"{label} has {format_size(strangers)} in use outside vacate's leases")
     if device.one_context and not holders and (others := sorted(device.reading.compute - {me.pid})):
         return Decision("after_strangers", f"{label} allows one process at a time, and process {others[0]} is on it")
 
+    if gone:
+        uses = [use for holder, use in zip(holders, uses, strict=True) if holder.id not in gone]
+        holders = [holder for holder in holders if holder.id not in gone]
     budgets = [holder.wanted[uuid] for holder in holders]
     room -= sum(max(share or 0, use) for share, use in zip(budgets, uses, strict=True))
     unverified = not all(holder.alive for holder in holders)
     if holders and (unverified or budget is None or None in budgets or device.one_context or budget > room):
         return Decision("after_leases", f"{label} is taken by {', '.join(holder.describe() for holder in holders)}")
-    for peer in peers:
+    for peer in () if me.pinned else peers:  # those ahead may be waiting for what is pinned
         if peer.ticket < me.ticket and _waits_for(peer, uuid, device):
             return Decision("after_leases", f"{peer.describe()} is ahead in the queue")
     return Decision("now", room=room)

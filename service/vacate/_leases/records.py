@@ -32,15 +32,27 @@ class Record(msgspec.Struct, dict=True, eq=False):
     estimates: dict[str, int] = {}  # its use, where the driver does not attribute
     use: dict[str, int | None] = {}  # at its last sample, for observers
     baselines: list[DeviceBaseline] = []
+    kind: str | None = None  # a report's kind. The first release writes none, and asks no warm worker to leave.
+    optional: bool = False  # a map's extra worker, which waits for room and stands in nobody's way
+    pinned: list[str] = []  # leases that cannot end while this request waits
+    release_timeout: float | None = None
 
     # Found by the reader, and not stored:
     alive = True
     silent_for = 0.0
+    asked = False  # a warm worker has been asked to leave
+    dead_for = -1.0  # seconds since a warm worker's tree ended, or its holder last looked at its memory
 
     def __post_init__(self) -> None:
         if not set(self.devices) <= self.wanted.keys():
             raise ValueError("a lease holds a device that it did not ask for")
 
+    @property
+    def leaving(self) -> bool:
+        """Whether its processes are dead, or soon will be. Their memory may then have no listed owner."""
+        return self.state == "verifying" or self.asked or self.dead_for >= 0 or not self.alive
+
     def describe(self) -> str:
-        what = "a reservation" if self.reservation else f"stage {self.stage!r}"
+        noun = {"session": "session", "warm": "the warm worker of", "map": "the map of"}.get(self.kind or "", "stage")
+        what = "a reservation" if self.reservation else f"{noun} {self.stage!r}"
         return f"{what} (pid {self.pid})" if self.alive else f"the memory of {what}, whose caller died"

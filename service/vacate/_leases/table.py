@@ -16,6 +16,7 @@ from .._errors import WorkspaceError
 from .._store import upkeep
 from .._store.files import from_json
 from . import anchors, runtime
+from .markers import Markers
 from .records import Record
 
 _LARGEST_FILE = 1 << 20
@@ -53,12 +54,16 @@ class Table:
             record, alive = _read_one(self.folder / name)
             if alive and record is None:  # without the lock, its owner may have been writing it
                 record, alive = _read_one(self.folder / name)
+            if record and record.kind == "warm":
+                (markers := Markers(self.root, record.id)).read_into(record)
+                if record.dead_for >= 0 and markers.verdict():  # it is over, though its caller has yet to notice
+                    record.devices, record.baselines = [], []
             if record and (alive or record.baselines):
                 found.append(record)
             elif alive:
                 raise UnknownError(f"the lease {self.folder / name} is in use and cannot be read")
             elif tidy and alive is not None:
-                self.remove(name.removesuffix(".json"))
+                self.forget(name.removesuffix(".json"))
         return found
 
     def with_lost_leases(self, devices: Iterable[str], records: Iterable[Record]) -> set[str]:
@@ -72,6 +77,11 @@ class Table:
     def observe(self) -> list[Record]:
         """The leases, for an observer: nothing is made, removed or waited for. Raises OSError or UnknownError."""
         return self.read(tidy=False)
+
+    def forget(self, lease: str) -> None:
+        """Remove all trace of a lease whose holder is dead."""
+        self.remove(lease)
+        Markers(self.root, lease).remove()
 
     def remove(self, lease: str) -> None:
         with contextlib.suppress(OSError):

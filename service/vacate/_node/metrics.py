@@ -12,7 +12,7 @@ from .._display.text import plain
 from .._leases import history
 
 _MOST_STAGE_LABELS = 20  # for each device
-_STATES = ("running", "verifying", "reserved", "abandoned")
+_STATES = ("running", "verifying", "reserved", "abandoned", "session", "warm")
 _BY_DEVICE = {
     "capacity_bytes": "Memory that processes can take.",
     "used_bytes": "Memory in use.",

@@ -80,7 +80,7 @@ def describe(seen: Look) -> dict[str, Any]:
         "queue": [
             {**_owner(lease), "gpus": lease.count, "budget_bytes": next(iter(lease.wanted.values()), None)}
             for lease in leases
-            if lease.state == "waiting" and lease.alive
+            if lease.state == "waiting" and lease.alive and not lease.optional
         ],
         "verdicts": totals and totals.verdicts,
         "recent": recent,
@@ -125,7 +125,9 @@ def _lease(lease: Record, uuid: str, reading: Reading) -> dict[str, Any]:
     use = lease.use.get(uuid) if lease.alive else None
     if lease.reservation and reading.entries is not None:
         use = reading.entries.get(lease.pid)
-    state = "abandoned" if not lease.alive else "reserved" if lease.reservation else lease.state
+    state: str = "abandoned" if not lease.alive else "reserved" if lease.reservation else lease.state
+    if state == "running" and lease.kind in ("session", "warm"):
+        state = lease.kind if lease.dead_for < 0 else "verifying"
     return {
         **_owner(lease),
         "state": state,

@@ -1,8 +1,10 @@
 """The page's text and tables."""
 
 import collections
+import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vacate_monitors.units import MiB, format_size
 from vacate_stages.limits.caps import LEAST_ALLOWANCE
@@ -14,6 +16,7 @@ from . import graph, timeline
 
 _HEADROOM = 1.1
 _STEP = 256 * MiB
+_MOST_WORKER_ROWS = 20  # for each map
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
@@ -44,15 +47,8 @@ It holds for inputs like this run's.</p>
 def render(run: str, entries: Sequence[Entry], damaged: int) -> str:
     # In a long run, what went wrong must not be buried.
     trouble_first = sorted(entries, key=lambda entry: entry.report.error is None)
-    rows = (
-        [
-            *summary_of(entry.report),
-            _suggestion(entry),
-            "\n".join(filter(None, [entry.report.evidence, entry.report.error])),
-        ]
-        for entry in trouble_first
-    )
-    timed = [entry for entry in entries if entry.timeline]
+    rows = (row for entry in trouble_first for row in _rows(entry))
+    timed = [one for entry in entries for one in (entry, *_named_workers(entry)) if one.timeline]
     return _PAGE.format(
         run=escaped(run),
         headline=_headline(entries, damaged),
@@ -60,6 +56,25 @@ def render(run: str, entries: Sequence[Entry], damaged: int) -> str:
         graph=graph.draw(entries),
         table=html_table([*SUMMARY_HEADINGS, "suggested gpu_memory", "evidence"], rows),
     )
+
+
+def _rows(entry: Entry) -> Iterator[list[str]]:
+    """A node's row, and below it those of a map's workers."""
+    workers = sorted(_named_workers(entry), key=lambda worker: worker.report.error is None)
+    for one in (entry, *workers[:_MOST_WORKER_ROWS]):
+        report = one.report
+        items = None if report.calls is None else f"{report.calls:,} item{'s' * (report.calls != 1)}."
+        left_out = len(workers) - _MOST_WORKER_ROWS if one is entry else 0
+        notes = [items, report.evidence, report.error, f"{left_out:,} of its workers are not listed." * (left_out > 0)]
+        yield [*summary_of(report), _suggestion(one), "\n".join(filter(None, notes))]
+
+
+def _named_workers(entry: Entry) -> list[Entry]:
+    names = (f"{entry.report.stage}, worker {number}" for number in itertools.count(1))
+    return [
+        dataclasses.replace(one, report=dataclasses.replace(one.report, stage=name, kind="call"))
+        for one, name in zip(entry.workers, names, strict=False)
+    ]
 
 
 def _headline(entries: Sequence[Entry], damaged: int) -> str:
@@ -86,7 +101,7 @@ def _suggestion(entry: Entry) -> str:
         return f"over {format_size(peak)}" if peak else "unknown"
     if not peak:
         return "none: gpus=0"
-    gpus = list(entry.timeline["gpus"].values()) if entry.timeline else []
+    gpus = [gpu for one in (entry, *entry.workers) if one.timeline for gpu in one.timeline["gpus"].values()]
     capacities, contexts = (gpu["capacity"] for gpu in gpus), max((gpu["processes"] or 1 for gpu in gpus), default=1)
     size = math.ceil((peak * _HEADROOM + contexts * LEAST_ALLOWANCE) / _STEP) * _STEP
     return "100%" if size > min(filter(None, capacities), default=size) else format_size(size)

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from .workspace import RunHeader, Workspace
+from .workspace import MAP_FILE, RunHeader, Workspace
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ def _claimed(workspace: Workspace) -> tuple[set[str], list[Path]]:
         leftovers += folder.glob("constants")
         last[tuple(run.finals)] = max(last.get(tuple(run.finals), (0, [])), (run.began, attempts))
     shelved = {manifest.attempt for _, manifest in workspace.manifests()}
+    shelved.update(path.parent.name for path in (workspace.root / "attempts").glob(f"*/{MAP_FILE}"))
     return kept.union(*(shelved.intersection(attempts) for _, attempts in last.values())), leftovers
 
 

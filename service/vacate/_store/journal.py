@@ -21,6 +21,11 @@ _REPORTS_FILE = "reports.jsonl"
 Timeline = dict[str, Any]
 
 
+class _Worker(msgspec.Struct):
+    report: dict[str, Any]
+    timeline: Timeline | None
+
+
 class _Line(msgspec.Struct):
     format: int
     index: int
@@ -29,9 +34,16 @@ class _Line(msgspec.Struct):
     ended: float
     report: dict[str, Any]
     timeline: Timeline | None
+    workers: list[_Worker] = []  # of a map
 
     def __post_init__(self) -> None:
-        report_from_dict(self.report)
+        self.as_entry()
+
+    def as_entry(self) -> "Entry":
+        workers = [
+            Entry(self.index, [], self.ended, report_from_dict(one.report), one.timeline) for one in self.workers
+        ]
+        return Entry(self.index, self.inputs, self.ended, report_from_dict(self.report), self.timeline, workers)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Entry:
     ended: float
     report: Report
     timeline: Timeline | None
+    workers: Sequence["Entry"] = ()
 
 
 class Journal:
@@ -56,9 +69,16 @@ class Journal:
             raise workspace.unusable(error) from error
 
     def keep(
-        self, index: int, inputs: list[int], report: Report, timeline: Timeline | None, attempt: str | None = None
+        self,
+        index: int,
+        inputs: list[int],
+        report: Report,
+        timeline: Timeline | None,
+        attempt: str | None = None,
+        workers: Sequence[tuple[Report, Timeline | None]] = (),
     ) -> None:
-        line = _Line(FORMAT, index, inputs, attempt, time.time(), report.to_dict(), timeline)
+        stored = [_Worker(one.to_dict(), its_timeline) for one, its_timeline in workers]
+        line = _Line(FORMAT, index, inputs, attempt, time.time(), report.to_dict(), timeline, stored)
         try:
             with (self.folder / _REPORTS_FILE).open("a", encoding="utf-8") as file:
                 file.write(to_json(line) + "\n")
@@ -91,7 +111,5 @@ def entries_of(workspace: Workspace, folder: Path) -> tuple[list[Entry], int]:
     """A run's entries, and the number of damaged lines, such as a killed run can leave."""
     path = folder / _REPORTS_FILE
     lines = [workspace.parse(text, path, _Line) for text in (path.read_bytes().splitlines() if path.exists() else ())]
-    found = [
-        Entry(one.index, one.inputs, one.ended, report_from_dict(one.report), one.timeline) for one in lines if one
-    ]
+    found = [one.as_entry() for one in lines if one]
     return found, len(lines) - len(found)

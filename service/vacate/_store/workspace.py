@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 FORMAT = 1
 REFERS_FILE = "refers.json"
+MAP_FILE = "map.json"  # in an attempt whose items can be reused one by one
+WORKERS_FILE = "workers.jsonl"
 Shelf = Literal["published", "withheld"]
 SHELVES: tuple[Shelf, ...] = ("withheld", "published")  # for one key, a withheld attempt is the newer
 
@@ -137,6 +139,7 @@ class Workspace:
             for name in names:
                 status = os.lstat(path := os.path.join(parent, name))
                 found[os.path.relpath(path, folder)] = [status.st_size, status.st_mtime_ns]
+        found.pop(WORKERS_FILE, None)  # a later run adds to it
         return found
 
     def is_whole(self, manifest: Manifest) -> bool:
@@ -169,8 +172,11 @@ class Run:
         self.claim([attempt, *refers])
         self.workspace.folder(attempt).mkdir()
         if refers:
-            write_json(self.workspace.folder(attempt) / REFERS_FILE, _Refers(FORMAT, refers))
+            self.note_refers(attempt, refers)
         return attempt
+
+    def note_refers(self, attempt: str, refers: list[str]) -> None:
+        write_json(self.workspace.folder(attempt) / REFERS_FILE, _Refers(FORMAT, refers))
 
     def close(self) -> None:
         shutil.rmtree(self.folder / "constants", ignore_errors=True)

@@ -9,19 +9,22 @@ _NOT_INITIALIZED = 3
 _START_CUDA = "import ctypes; raise SystemExit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 
 
-def _library() -> ctypes.CDLL | None:
+Library = ctypes.CDLL
+
+
+def library() -> Library | None:
     with contextlib.suppress(OSError):
         return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
     return None
 
 
 def loaded() -> bool:
-    return _library() is not None
+    return library() is not None
 
 
 def active_contexts() -> list[int]:
     """The ordinals of the devices on which this process has its primary context."""
-    cuda, count = _library(), ctypes.c_int()
+    cuda, count = library(), ctypes.c_int()
     if cuda is None or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return []
     flags, active = ctypes.c_uint(), ctypes.c_int()
@@ -32,9 +35,15 @@ def active_contexts() -> list[int]:
     ]
 
 
+def free_bytes(cuda: Library) -> int:
+    """On the device of this thread's context; 0 if it has none."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    return 0 if cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) else free.value
+
+
 def uuid_of(ordinal: int) -> str:
     """A device's UUID, without the prefix that says whether it is a GPU or a MIG instance."""
-    cuda, raw = _library(), ctypes.create_string_buffer(16)
+    cuda, raw = library(), ctypes.create_string_buffer(16)
     if cuda is not None:
         (getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid)(raw, ordinal)
     digits = raw.raw.hex()
@@ -42,13 +51,13 @@ def uuid_of(ordinal: int) -> str:
 
 
 def initialised() -> bool:
-    cuda = _library()
+    cuda = library()
     return cuda is not None and cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED
 
 
 def usable_in_forks() -> bool:
     """False if this process has called cuInit, even in vain: its forks could never use a GPU."""
-    if (cuda := _library()) is None or initialised():
+    if (cuda := library()) is None or initialised():
         return cuda is None
     # A cuInit that found no device is remembered too, and only another cuInit shows that. That takes time.
     if (pid := os.fork()) == 0:

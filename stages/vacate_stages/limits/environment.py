@@ -1,5 +1,6 @@
 """Write a stage's limits into its environment, and apply them in a process that finds them there."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,9 +58,15 @@ def install() -> None:
         hook.after_import({one.capped_module: one.apply_caps for one in FRAMEWORKS if one.capped_module})
 
 
+@functools.cache
+def _undivided() -> dict[str, Cap]:
+    """Kept, so that a worker's next job does not divide what is already a share."""
+    return caps.measured()
+
+
 def share(processes: int) -> Cap | None:
     """Divide the budget among this process and those that it starts. Returns the smallest share."""
-    shares = {entry: cap._replace(budget=cap.budget // processes) for entry, cap in caps.measured().items()}
+    shares = {entry: cap._replace(budget=cap.budget // processes) for entry, cap in _undivided().items()}
     if not shares:
         return None
     os.environ[CAPS] = caps.encode(shares)

@@ -234,12 +234,13 @@ def _borrow_from(template: _Template, check: Check) -> IdleWorker | None:
 def shutdown() -> None:
     """End the templates and their idle workers. The next call starts new ones."""
     with _pool.lock:
+        in_use = [template.process for template in _pool.templates if template.users]  # these leave when it ends
         for template in list(_pool.templates):
             _pool.retire(template)
-        for process in _pool.leaving:
+        for process in (one for one in _pool.leaving if one not in in_use):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
-        _pool.leaving.clear()
+        _pool.leaving[:] = in_use
 
 
 def _start_afresh_in_fork() -> None:

@@ -3,9 +3,11 @@
 One thread, one loop, no user code. The next worker is forked before it is needed.
 """
 
+import contextlib
 import os
 import shutil
 import time
+from pathlib import Path
 
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
@@ -60,6 +62,9 @@ def _serve_one(channel: Channel, children: reaper.Reaper, scratch: list[str]) ->
             break
     began = time.monotonic()
     strays = tuple(process for process in children.end_all() if process.pid != pid)
+    if begin and begin.ended:
+        with contextlib.suppress(OSError):
+            Path(begin.ended).touch()
     for descriptor in kept:
         descriptor.close()
     ended = Ended(children.exits.get(pid), strays, began, timed_out)

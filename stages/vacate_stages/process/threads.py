@@ -10,6 +10,7 @@ import contextlib
 import gc
 import io
 import os
+import stat
 import sys
 import threading
 import time
@@ -44,6 +45,19 @@ def wait(output_dir: str, tell: Callable[[str], None], *, failed: bool) -> None:
     if left := _at_work():
         tell(f"the stage is over; ending its {'' if failed else 'idle '}threads: {_names(left)}")
     threading.excepthook = lambda _: None  # what a thread trips over from here on is our doing
+
+
+def output_in_use(output_dir: str) -> bool:
+    """Whether a file there is open for writing, or a non-daemon thread may yet write there."""
+    if threading.active_count() > 1 and any(_may_write_more(thread, output_dir, False) for thread in _at_work()):
+        return True
+    if not os.access(output_dir, os.F_OK):
+        return False
+    for link in (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR and _names_output(os.readlink(link), output_dir):
+                return True
+    return False
 
 
 def _others() -> list[threading.Thread]:
@@ -215,4 +229,4 @@ def _names_output(one: object, output_dir: str) -> bool:
     if not isinstance(one, str | os.PathLike):
         return False
     text = os.fsdecode(one)
-    return text == OUTPUT_VARIABLE or text.startswith((output_dir, os.path.realpath(output_dir)))
+    return text == OUTPUT_VARIABLE or f"{text}/".startswith((f"{output_dir}/", f"{os.path.realpath(output_dir)}/"))

@@ -1,5 +1,6 @@
 """The caller's handle on one worker and all that it starts: send it jobs, listen to it, and wait for its end."""
 
+import collections
 import contextlib
 import os
 import pickle
@@ -23,7 +24,9 @@ from ..messages import (
     Ended,
     Fallback,
     Finish,
+    Grew,
     Job,
+    KeepWarm,
     Leave,
     Leaving,
     Log,
@@ -37,7 +40,7 @@ from ..transport import logs
 from ..transport.output import Relay
 from . import tagging
 from .channel import readable
-from .descriptors import adopt
+from .descriptors import Private, adopt
 from .launcher import IdleWorker
 
 _LEAVING_SECONDS = 5.0
@@ -56,6 +59,9 @@ class Setup:
     before_relaying: Callable[[], None]  # what follows runs the user's streams and handlers, and may block
     on_progress: Callable[[str], None]
     on_spawning: Callable[[Callable[[], None]], None]  # given a function that lets the worker start its first child
+    on_growth: Callable[[], bool]  # says whether the worker may go on
+    keep_warm: KeepWarm | None = None
+    ended: str | None = None  # a file for the supervisor to make once the tree is dead
 
 
 class ProcessTree:
@@ -64,7 +70,7 @@ class ProcessTree:
     def __init__(self, worker: IdleWorker) -> None:
         self.pids = worker.pids
         self.accepted = False  # if the tree ends before this is set, the idle worker had died and has run nothing
-        self.done: Done | None = None  # of the latest job
+        self.done: collections.deque[Done] = collections.deque()  # in the order of the jobs
         self.leaving: Leaving | None = None
         self.fallback: Fallback | None = None
         self.ended: Ended | None = None
@@ -72,6 +78,7 @@ class ProcessTree:
         self._worker = worker
         self._token = uuid.uuid4().hex
         self._relays: list[Relay] = []
+        self._holding_back: list[Private] = []  # pipes that a worker waits on
         self._begun = False
 
     def start(self, setup: Setup) -> None:
@@ -80,21 +87,21 @@ class ProcessTree:
             self._relays.append(Relay(name))
         start = self._start_message()
         self._begun = True
-        if self._worker.supervisor.send(Begin(str(setup.folder) if setup.temporary else None), setup.keep_open):
+        begin = Begin(str(setup.folder) if setup.temporary else None, setup.ended)
+        if self._worker.supervisor.send(begin, setup.keep_open):
             self._worker.channel.send(start, [*(relay.inlet.fd for relay in self._relays), *setup.descriptors])
         for relay in self._relays:
             relay.inlet.close()
 
     def send(self, message: Job | Finish) -> None:
-        self.done = None
         self._worker.channel.send(message)
 
     def set_deadline(self, seconds: float | None) -> None:
         """Have the supervisor end the tree after this long, even if the caller is suspended by then."""
         self._worker.supervisor.send(Deadline(seconds))
 
-    def listen(self, timeout: float | None) -> None:
-        """Wait for news for up to `timeout`, and pass on whatever the stage has printed or logged."""
+    def listen(self, timeout: float | None) -> bool:
+        """Wait up to `timeout` for news, and pass on what the stage has printed or logged. True if any came."""
         worker, supervisor = self._worker.channel, self._worker.supervisor
         ready = readable([worker.fileno(), supervisor.fileno(), *(relay.fileno() for relay in self._relays)], timeout)
         for relay in self._relays:
@@ -106,6 +113,11 @@ class ProcessTree:
             self._hear_worker()
         if supervisor.fileno() in ready:
             self._hear_end()
+        return bool(ready)
+
+    def wait_for_end(self, timeout: float) -> None:
+        """Reads nothing, so any thread may call it."""
+        readable([self._worker.supervisor.fileno()], timeout)
 
     def let_leave(self) -> None:
         self._worker.channel.send(Leave())
@@ -131,6 +143,8 @@ class ProcessTree:
         try:
             self.wait_until_dead()
         finally:
+            for pipe in self._holding_back:
+                pipe.close()
             for relay in self._relays:
                 relay.close()
             self._worker.give_back(reusable=self.ended is not None and not self.ended.supervisor_died)
@@ -140,7 +154,7 @@ class ProcessTree:
         if message is None:
             self._worker.channel.close()
         elif isinstance(message, Done):
-            self.done = message
+            self.done.append(message)
         elif isinstance(message, Accepted):
             self.accepted = True
         elif isinstance(message, Log):
@@ -153,6 +167,10 @@ class ProcessTree:
             self.fallback = message
         elif isinstance(message, Spawning) and fds:
             self._setup.on_spawning(adopt(fds[0]).close)
+        elif isinstance(message, Grew) and fds:
+            self._holding_back.append(adopt(fds[0]))
+            if self.ended or self._setup.on_growth():
+                self._holding_back.pop().close()
         elif isinstance(message, Leaving):
             self.leaving = message
 
@@ -192,4 +210,5 @@ class ProcessTree:
             preload=setup.preload,
             logging=logs.snapshot(),
             descriptors=tuple(setup.descriptors),
+            keep_warm=setup.keep_warm,
         )

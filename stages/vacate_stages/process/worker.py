@@ -17,7 +17,6 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from .. import frameworks
 from ..frameworks import cuda
@@ -25,12 +24,12 @@ from ..limits import environment
 from ..messages import (
     LEAVING_FILE,
     OUTPUT_VARIABLE,
-    REQUEST_FILE,
-    VALUE_FILE,
     Accepted,
     Done,
     Failure,
     Fallback,
+    Finish,
+    Grew,
     Job,
     Leaving,
     Progress,
@@ -39,9 +38,11 @@ from ..messages import (
 )
 from ..preload import importing, libraries
 from ..transport import failures, logs, values
-from ..transport.blame import TransportError
 from . import finishing, reaper, spawning, tagging, threads
 from .channel import Channel, readable
+from .growth import Growth
+from .jobs import Jobs
+from .warmth import Warmth
 
 _SPAWN_PATIENCE = 1.0  # a driver that takes longer to read takes longer still to give a child a context
 
@@ -81,13 +82,15 @@ def serve(channel: Channel, supervisor: int) -> None:
 
 class _Worker:
     def __init__(self, channel: Channel, start: Start, fds: list[int], inherited: dict[str, str]) -> None:
-        self.channel, self._start, self._pid = channel, start, os.getpid()
+        self.channel, self._start = channel, start
         self.descriptors = dict(zip(start.descriptors, fds[2:], strict=True))
-        self._namespaces: list[dict[str, Any]] = []  # the globals of functions that came by value
+        # Logging is set up again after imports, in place of any handlers that they have added.
+        self._jobs = Jobs(after_loading=lambda: logs.forward(start.logging, channel))
+        self._growth, self._warmth = Growth(), start.keep_warm and Warmth(start.keep_warm)
         self._tag = tagging.tag_this_process(start.token)
         channel.send(Accepted())
         _take_streams(fds[:2])
-        spawning.before_first_child(self._announce_child)
+        spawning.before_first_child(lambda: self._wait_for_caller(Spawning(), _SPAWN_PATIENCE))
         self._unusable: Failure | None = None
         try:
             _become_like_the_caller(start, inherited)
@@ -99,35 +102,29 @@ class _Worker:
 
     def serve(self, preloaded: frozenset[str]) -> None:
         last: Done | None = None
-        while last is None and isinstance(job := self.channel.receive()[0], Job):
-            done = Done(self._unusable or self._run(job))
-            if job.last or not self.channel.send(done):
+        invited, answered = True, 0
+        while last is None:
+            # The job that loads it and the first call are always served, or it might never get anything done.
+            if self._warmth and answered > 1 and not (invited := self._warmth.wait_for_job(self.channel)):
+                break
+            if not isinstance(job := self.channel.receive()[0], Job):
+                break
+            began = time.monotonic()
+            done = Done(self._unusable) if self._unusable else self._jobs.run(job)
+            if _ends_the_worker(job, done):
                 last = done
+            else:
+                if self._warmth:
+                    self._warmth.note_sources()
+                done = Done(*done[:3], began, time.monotonic())
+                if self._growth.noticed(done.ended - began):
+                    self._wait_for_caller(Grew(), None)
+                last, answered = None if self.channel.send(done) else done, answered + 1
         used = libraries.imported() - preloaded
         failure = self._finish(failed=bool(last and last.failure))
         loaded = cuda.loaded()
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
-        self._leave(Leaving(last, failure, loaded, contexts, used))
-
-    def _run(self, job: Job) -> Failure | None:
-        failure = None
-        try:
-            os.environ[OUTPUT_VARIABLE] = job.output_dir
-            (function, args, kwargs), namespaces = values.load_request(Path(job.folder, REQUEST_FILE))
-            self._namespaces += namespaces
-            logs.forward(self._start.logging, self.channel)  # again, in place of handlers that imports have added
-            value = function(*args, **kwargs)
-            if os.getpid() == self._pid:
-                values.dump_result(value, Path(job.folder, VALUE_FILE), borrow=job.temporary)
-        except TransportError as error:
-            failure = failures.describe_transport(error)
-        except BaseException as error:
-            if os.getpid() != self._pid:
-                os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
-            failure = failures.describe(error)
-        if os.getpid() != self._pid:  # a fork made by the stage has run past the end of its function
-            os._exit(0)
-        return failure
+        self._leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
 
     def _finish(self, *, failed: bool) -> Failure | None:
         failure = None
@@ -136,27 +133,39 @@ class _Worker:
         except threads.UnfinishedError as error:
             failure = Failure("transport", str(error))
         try:
-            finishing.finish(self._namespaces)
+            self._jobs.close()
+            finishing.finish(list(self._jobs.namespaces.values()))
         except OSError as error:
             failure = Failure("transport", f"could not finish writing a file that it left open: {error}")
         return failure
 
-    def _announce_child(self) -> None:
-        """Wait while the caller takes the baselines of devices that a child could reach. It then closes the pipe."""
+    def _wait_for_caller(self, message: Spawning | Grew, patience: float | None) -> None:
+        """The caller closes the pipe once it has read the devices. The channel may have jobs waiting in it."""
         with contextlib.suppress(OSError):
             ours, theirs = os.pipe()
-            self.channel.send(Spawning(), [theirs])
+            self.channel.send(message, [theirs])
             os.close(theirs)
-            readable([ours], _SPAWN_PATIENCE)
+            readable([ours], patience)
             os.close(ours)
 
     def _leave(self, leaving: Leaving) -> None:
         if self.channel.send(leaving):
-            self.channel.receive()  # the caller reads the device once more while we are still on it
+            # The caller reads the device once more while we are still on it. Jobs that it had sent ahead are dropped.
+            while leaving.waits and isinstance(self.channel.receive()[0], Job | Finish):
+                pass
             return
         draft = Path(self._start.folder, LEAVING_FILE + ".draft")
         draft.write_bytes(pickle.dumps(leaving))
         draft.rename(draft.with_name(LEAVING_FILE))
+
+
+def _ends_the_worker(job: Job, done: Done) -> bool:
+    if job.last or (done.failure and (job.last_if_failed or done.failure.kind not in ("raised", "transport"))):
+        return True
+    if job.own_output and threads.output_in_use(job.output_dir):  # only a worker's end closes files and awaits threads
+        _tell("a file or a thread is still at work in output_dir(), so this worker ends and the next job loads again")
+        return True
+    return False
 
 
 def _tell(text: str) -> None:

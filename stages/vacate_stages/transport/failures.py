@@ -5,7 +5,7 @@ import io
 import os
 import pickle
 import traceback
-from typing import Literal
+from typing import Any, Literal
 
 from .. import frameworks
 from ..messages import Failure
@@ -70,4 +70,20 @@ def rebuild(failure: Failure) -> BaseException | None:
         error.__cause__ = worker_traceback(failure)
     except Exception:
         return None
+    return error
+
+
+class WithCauses:
+    """Pickles as an exception with its chain of causes, which pickle alone would drop."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cause = self._error.__cause__
+        return _with_cause, (self._error, self._error.args, None if cause is None else WithCauses(cause))
+
+
+def _with_cause(error: BaseException, args: tuple[Any, ...], cause: BaseException | None) -> BaseException:
+    error.args, error.__cause__ = args, cause
     return error

@@ -11,12 +11,14 @@ import os
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..process.descriptors import Private
 
 MOST_FILES_KEPT_OPEN = 64
 _WORTH_A_DESCRIPTOR = 4 << 20
 _COMPARE_STEP = 64 << 20
+_DROP_STEP = 4 << 20
 _MAP_NORESERVE = 0x4000
 
 # Python's own mmap keeps a descriptor for every mapping, and a thousand results would use them all up.
@@ -24,6 +26,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -34,6 +37,7 @@ class Mapping:
     identity: tuple[int, int]
     path: str
     kept: Private | None = None  # keeps the file within reach after its name is removed
+    never_written: bool = False
 
     def holds_unchanged(self, address: int, size: int) -> bool:
         try:
@@ -41,7 +45,7 @@ class Mapping:
                 status = os.fstat(file.fileno())
                 if (status.st_dev, status.st_ino) != self.identity or status.st_size != self.size:
                     return False
-                steps = range(address, address + size, _COMPARE_STEP)
+                steps = () if self.never_written else range(address, address + size, _COMPARE_STEP)
                 return all(self._same(file.fileno(), at, min(_COMPARE_STEP, address + size - at)) for at in steps)
         except OSError:
             return False
@@ -89,9 +93,24 @@ def map_file(path: Path, keep_open: bool) -> memoryview:
         file.close()
     if mapping.kept or not keep_open:
         _mapped[address] = mapping
-    owner = (ctypes.c_char * mapping.size).from_address(address)
+    owner: Any = (ctypes.c_char * mapping.size).from_address(address)
+    owner.mapping = mapping
     weakref.finalize(owner, _unmap, mapping).atexit = False
     return memoryview(owner).cast("B")
+
+
+def note_never_written(view: memoryview) -> None:
+    """If the view is a whole mapped file, passing it on then needs no comparison."""
+    if (mapping := getattr(view.obj, "mapping", None)) and view.nbytes == mapping.size:
+        mapping.never_written = True
+
+
+def drop_pages(view: memoryview, start: int, end: int) -> None:
+    """Take a part that has been read, and never written, out of this process's resident memory."""
+    if hasattr(view.obj, "mapping") and end // _DROP_STEP > start // _DROP_STEP:
+        address = _address_of(view)
+        first = -(address + start // _DROP_STEP * _DROP_STEP) // mmap.PAGESIZE * -mmap.PAGESIZE
+        _libc.madvise(first, max(0, address + end - first) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def find(buffer: memoryview) -> tuple[Mapping, int] | None:

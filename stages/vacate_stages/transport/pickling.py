@@ -1,6 +1,7 @@
 """Pickle code by name where a worker can import it, and by value where it cannot."""
 
 import functools
+import hashlib
 import importlib
 import linecache
 import os
@@ -9,7 +10,7 @@ import sys
 import typing
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -21,6 +22,7 @@ from ..preload import libraries
 from . import classes
 
 _MOST_DECORATORS = 20
+_CACHED = type(functools.cache(abs))
 _called_a_stage_on_import: "weakref.WeakSet[ModuleType]" = weakref.WeakSet()
 
 
@@ -39,6 +41,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _with_source, (*self.dispatch_table[kind](obj), obj.co_filename, _lines_in_memory(obj.co_filename))
         if kind is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
             return _bound, (obj.__func__, obj.__self__)
+        if kind is _CACHED and self._is_unreachable_by_name(obj):  # its cache stays behind
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is functools.cached_property:  # before Python 3.12, it has a lock
+            return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is TypeVar and _must_travel_by_value(sys.modules.get(obj.__module__)):
             return reducers._make_typevar, reducers._decompose_typevar(obj)
         if kind is not FunctionType and not issubclass(kind, type | ModuleType):
@@ -57,7 +63,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__name__ == "_TypedDictMeta":  # cloudpickle cannot make one again
             return _typed_dict, (obj.__name__, obj.__annotations__, obj.__optional_keys__)
         self.by_value.append(obj)
-        return reduction if kind is FunctionType else classes.tracked(obj, reduction)
+        if kind is FunctionType:
+            return reduction
+        reduction[2][0].pop("__slotnames__", None)  # pickle's own cache, whose arrival would look like changed code
+        return classes.tracked(obj, reduction)
+
+    def _is_unreachable_by_name(self, cached: Any) -> bool:
+        module = sys.modules.get(str(getattr(cached, "__module__", None)))
+        named = module is not None and _look_up(module, getattr(cached, "__qualname__", "")) is cached
+        return not (module and named and is_importable(module))
 
     def _reduce_by_value(self, obj: Any) -> Any:
         """cloudpickle's public way to ask for this is a global registry, which would change others' pickles too."""
@@ -87,6 +101,14 @@ class ResultPickler(Pickler):
         return super().reducer_override(obj)
 
 
+def digest(value: Any) -> bytes:
+    """Equal for two values that a worker would get alike. It holds within one process only."""
+    hashed = hashlib.sha1(usedforsecurity=False)
+    sink: Any = SimpleNamespace(write=hashed.update)
+    Pickler(sink, lambda buffer: bool(sink.write(buffer.raw()))).dump(value)
+    return hashed.digest()
+
+
 def _lines_in_memory(filename: str) -> list[str] | None:
     """The source of a notebook's cell, which is in no file."""
     entry: Any = linecache.cache.get(filename, ())
@@ -114,6 +136,10 @@ def _bound(function: Any, instance: object) -> MethodType:
     own: Any = getattr(type(instance), function.__name__, None)
     same = isinstance(own, FunctionType) and own.__code__ == getattr(function, "__code__", None)
     return MethodType(own if same else function, instance)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _same(value: Any) -> Any:

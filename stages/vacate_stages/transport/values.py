@@ -5,19 +5,22 @@ A value at PATH is these files:
     PATH      the pickle (protocol 5), then a JSON table of its buffers, then the table's length in 8 bytes
     PATH.0    the buffers that this value wrote, if any
     PATH.1..  links to files of other values, for buffers that came from there and are unchanged
+
+A small value that is read at once need not touch the disk. Its pickle then travels *inline*, in a message.
 """
 
 import contextlib
 import errno
+import functools
 import inspect
 import io
 import itertools
 import json
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ..preload import libraries
 from . import blame, classes, mappings, pickling
@@ -30,7 +33,8 @@ MOVED_MODULES = {
     "vacate._pipeline.coordinator": "vacate._graph.coordinator",
     "vacate._leases.reservation": "vacate._core.reservation",
 }
-_ALIGNMENT = 64
+ALIGNMENT = 64
+_MOST_INLINE = 32 << 10
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 
@@ -54,15 +58,15 @@ class _BufferStore:
             return None
         mapping, offset = found
         if mapping not in self._links:
-            if not mapping.link(_part(self._path, len(self._links) + 1), self._borrow):
+            if not mapping.link(part(self._path, len(self._links) + 1), self._borrow):
                 return None
             self._links[mapping] = len(self._links) + 1
         return self._links[mapping], offset
 
     def _write(self, data: memoryview) -> tuple[int, int]:
         if self._file is None:
-            self._file = _part(self._path, 0).open("xb")
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            self._file = part(self._path, 0).open("xb")
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         offset = self._file.tell()
         with contextlib.suppress(OSError):  # only for speed; a full disk shows in the write
             os.posix_fallocate(self._file.fileno(), offset, data.nbytes)
@@ -74,13 +78,13 @@ class _BufferStore:
             self._file.close()
 
 
-def _part(path: Path, number: int) -> Path:
+def part(path: Path, number: int) -> Path:
     return path.with_name(f"{path.name}.{number}")
 
 
 def files_of(path: Path) -> list[Path]:
-    links = itertools.takewhile(os.path.lexists, (_part(path, number) for number in itertools.count(1)))
-    return [*filter(os.path.lexists, (path, _part(path, 0))), *links]
+    links = itertools.takewhile(os.path.lexists, (part(path, number) for number in itertools.count(1)))
+    return [*filter(os.path.lexists, (path, part(path, 0))), *links]
 
 
 def remove(path: Path) -> None:
@@ -88,60 +92,134 @@ def remove(path: Path) -> None:
         one.unlink(missing_ok=True)
 
 
-def _dump(value: Any, path: Path, kind: type, borrow: bool, outside: Outside | None) -> pickling.Pickler:
+class _Sink:
+    """A file that is made only once it has more than `room` bytes."""
+
+    def __init__(self, path: Path, room: int) -> None:
+        self.held = bytearray()
+        self.file: IO[bytes] | None = None
+        self._path, self._room = path, room
+
+    def write(self, data: Any) -> None:
+        if self.file is None and len(self.held) + memoryview(data).nbytes <= self._room:
+            self.held += data
+        else:
+            self.open().write(data)
+
+    def open(self) -> IO[bytes]:
+        if self.file is None:
+            self.file = self._path.open("xb")
+            self.file.write(self.held)
+        return self.file
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+
+def _dump(
+    value: Any, path: Path, kind: type, *, borrow: bool = False, inline: bool = False, outside: Outside | None = None
+) -> tuple[pickling.Pickler, bytes | None]:
+    """Also gives the pickle, if it may go `inline` and is small enough."""
     if outside:
         kind = type(kind.__name__, (kind,), {"persistent_id": staticmethod(outside)})
-    buffers = _BufferStore(path, borrow)
+    buffers, sink = _BufferStore(path, borrow), _Sink(path, _MOST_INLINE if inline else 0)
     try:
-        with contextlib.closing(buffers), path.open("xb") as file:
-            pickler: pickling.Pickler = kind(file, buffers.add)
+        with contextlib.closing(buffers), contextlib.closing(sink):
+            pickler: pickling.Pickler = kind(sink, buffers.add)
             pickler.dump(value)
             pickler.dump(list(pickler.by_value))
-            table = json.dumps({"format": FORMAT, "buffers": buffers.table}).encode()
-            file.write(table + len(table).to_bytes(8, "little"))
+            if sink.file is None and not buffers.table:
+                return pickler, bytes(sink.held)
+            sink.open().write(_ending(buffers.table))
     except BaseException:
         remove(path)
         raise
-    return pickler
+    return pickler, None
 
 
-@contextlib.contextmanager
-def _explaining(what: str, path: Path, explain: Callable[[Exception], str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, OSError) and (error.errno in _DISK or str(error.filename).startswith(str(path))):
-            remedy = "Free some space there, or choose another place with TMPDIR or `workspace`"
-            raise TransportError(f"could not write its {what} to {path.parent}: {error.strerror}. {remedy}") from error
-        raise TransportError(f"cannot hand over its {what}: {explain(error)}") from error
+def _ending(table: Sequence[tuple[int, int, int]]) -> bytes:
+    text = json.dumps({"format": FORMAT, "buffers": table}).encode()
+    return text + len(text).to_bytes(8, "little")
+
+
+def store_inline(pickled: bytes, path: Path) -> None:
+    path.write_bytes(pickled + _ending([]))
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+def dump_of_parts(function: Callable[..., Any], path: Path, count: int) -> None:
+    """Store a value that opens as `function` of the files PATH.1 to PATH.count, each mapped whole."""
+    call = _Call(function, tuple(pickle.PickleBuffer(bytearray()) for _ in range(count)))
+    table = [(number, 0, part(path, number).stat().st_size) for number in range(1, count + 1)]
+    path.write_bytes(pickle.dumps(call, 5, buffer_callback=lambda _: False) + pickle.dumps([]) + _ending(table))
+
+
+def _unwritable(error: Exception, what: str, path: Path, explain: Callable[[], str]) -> TransportError:
+    if isinstance(error, OSError) and (error.errno in _DISK or str(error.filename).startswith(str(path))):
+        remedy = "Free some space there, or choose another place with TMPDIR or `workspace`"
+        return TransportError(f"could not write its {what} to {path.parent}: {error.strerror}. {remedy}")
+    return TransportError(f"cannot hand over its {what}: {explain()}")
+
+
+def unwritable_result(error: Exception, what: str, value: Any, path: Path) -> TransportError:
+    kind = pickling.ResultPickler
+    return _unwritable(error, what, path, lambda: blame.explain(error, [("result", value)], kind, None))
+
+
+class Written(NamedTuple):
+    request: bytes | str  # inline, or its path
+    pickler: pickling.Pickler
+
+    def libraries(self, function: Any) -> frozenset[str] | None:
+        """What `libraries.needed_by` finds in the request."""
+        return libraries.needed_by([function, *self.pickler.definitions], self.pickler.by_name)
 
 
 def dump_request(
-    call: tuple[Any, Sequence[Any], Mapping[str, Any]], path: Path, *, borrow: bool, outside: Outside | None = None
-) -> frozenset[str] | None:
-    """Store a function with its arguments. Returns what `libraries.needed_by` finds in them."""
-    with _explaining("input", path, lambda error: blame.explain(error, _named(*call), pickling.Pickler, outside)):
-        pickler = _dump(call, path, pickling.Pickler, borrow, outside)
-    return libraries.needed_by([call[0], *pickler.definitions], pickler.by_name)
+    call: tuple[Any, Sequence[Any], Mapping[str, Any]],
+    path: Path,
+    *,
+    borrow: bool,
+    outside: Outside | None = None,
+    called: Any = None,
+) -> Written:
+    """Store a function with its arguments. `called` is the function that a message names them by, if it is another."""
+    try:
+        pickler, inline = _dump(call, path, pickling.Pickler, borrow=borrow, inline=True, outside=outside)
+    except Exception as error:
+        named = _named(called or call[0], *call[1:])
+        explain = functools.partial(blame.explain, error, named, pickling.Pickler, outside)
+        raise _unwritable(error, "input", path, explain) from error
+    return Written(str(path) if inline is None else inline, pickler)
 
 
 def dump_constant(value: Any, path: Path) -> frozenset[str] | None:
-    """Store a value that several requests refer to. Returns the same as `dump_request`."""
-    pickler = _dump(value, path, pickling.Pickler, False, None)
+    """Store a value that several requests refer to. Returns what `libraries.needed_by` finds in it."""
+    pickler, _ = _dump(value, path, pickling.Pickler)
     return libraries.needed_by(pickler.definitions, pickler.by_name)
 
 
-def dump_result(value: Any, path: Path, *, borrow: bool) -> None:
-    kind = pickling.ResultPickler
-    with _explaining("result", path, lambda error: blame.explain(error, [("result", value)], kind, None)):
-        _dump(value, path, kind, borrow, None)
+def dump_result(value: Any, path: Path, *, temporary: bool) -> bytes | None:
+    """Gives a small `temporary` value inline, and stores any other."""
+    try:
+        return _dump(value, path, pickling.ResultPickler, borrow=temporary, inline=temporary)[1]
+    except Exception as error:
+        raise unwritable_result(error, "result", value, path) from error
 
 
 def touch_pages() -> None:
     """Run the code that loads a request and stores a result, on nothing, so that its pages are at hand."""
-    pickling.ResultPickler(file := io.BytesIO()).dump((_part, [None], {"": 0}))
+    pickling.ResultPickler(file := io.BytesIO()).dump((part, [None], {"": 0}))
     pickle.Unpickler(io.BytesIO(file.getvalue())).load()
-    json.loads(json.dumps({"": [_part(Path(os.devnull, ""), 0).name]}).encode())
+    json.loads(json.dumps({"": [part(Path(os.devnull, ""), 0).name]}).encode())
     Path(os.devnull).open("rb").close()
 
 
@@ -166,7 +244,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(MOVED_MODULES.get(module, module), name)
 
 
-def _load(path: Path, keep_open: bool, refer: Callable[[Any], Any] | None = None) -> tuple[Any, list[Any]]:
+def _load(path: Path | bytes, keep_open: bool, refer: Callable[[Any], Any] | None = None) -> tuple[Any, list[Any]]:
+    if isinstance(path, bytes):
+        unpickler = _Unpickler(io.BytesIO(path), (), refer)
+        return unpickler.load(), unpickler.load()
     with path.open("rb") as file:
         file.seek(-8, os.SEEK_END)
         length = int.from_bytes(file.read(), "little")
@@ -175,7 +256,7 @@ def _load(path: Path, keep_open: bool, refer: Callable[[Any], Any] | None = None
         if table["format"] != FORMAT:
             raise ValueError(f"{path} has format {table['format']}, and this vacate reads {FORMAT}; upgrade vacate")
         numbers = {number for number, _, _ in table["buffers"]}
-        views = {number: mappings.map_file(_part(path, number), keep_open) for number in numbers}
+        views = {number: mappings.map_file(part(path, number), keep_open) for number in numbers}
         if any(offset + size > len(views[number]) for number, offset, size in table["buffers"]):
             raise ValueError(f"a buffer of {path} is truncated")
         file.seek(0)
@@ -184,7 +265,7 @@ def _load(path: Path, keep_open: bool, refer: Callable[[Any], Any] | None = None
         return unpickler.load(), unpickler.load()
 
 
-def load_result(path: Path, *, temporary: bool = False) -> Any:
+def load_result(path: Path | bytes, *, temporary: bool = False) -> Any:
     """Open a stage's value. A `temporary` one stays usable, and passable, after its files are removed."""
     if temporary:
         return _load(path, keep_open=True)[0]
@@ -192,7 +273,7 @@ def load_result(path: Path, *, temporary: bool = False) -> Any:
         return _load(path, keep_open=False)[0]
 
 
-def load_request(path: Path) -> tuple[Any, list[dict[str, Any]]]:
+def load_request(request: bytes | str) -> tuple[Any, list[dict[str, Any]]]:
     """The call, and the globals of the functions in it that came by value."""
     loaded: dict[str, Any] = {}
     definitions: list[Any] = []
@@ -207,7 +288,7 @@ def load_request(path: Path) -> tuple[Any, list[dict[str, Any]]]:
         return loaded[place]
 
     try:
-        call, own = _load(path, False, refer)
+        call, own = _load(request if isinstance(request, bytes) else Path(request), False, refer)
     except Exception as error:
         raise TransportError(f"could not be loaded in its worker: {type(error).__name__}: {error}") from error
-    return call, pickling.settle_in_main(own + definitions)
+    return call, pickling.settle_in_main(own + definitions) if own or definitions else []

@@ -1,0 +1,58 @@
+"""All that is known of a session once its tree is dead, and of several sessions taken together."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.verdict import Judgement, combine
+from vacate_stages.messages import Fallback
+
+from .._report import Report
+from .gate import Sealed
+
+
+@dataclass(frozen=True)
+class Ending:
+    report: Report  # as it stands if the outputs are published
+    judgement: Judgement
+    baselines: list[DeviceBaseline]
+    error: BaseException | None = None
+    sealed: Sealed | None = None  # the value of the job that it ended with, if it had one
+    fallback: Fallback | None = None  # what to change for another try, if it ran out of memory
+    warnings: Sequence[str] = ()
+    timeline: dict[str, Any] | None = None
+    while_idle: bool = False  # the worker died or left between jobs, so any that was sent to it has not run
+
+
+def worst_of(endings: Sequence[Ending], earlier: str = "") -> Ending:
+    """The last one, with the worst verdict and the highest peaks of all. `earlier` introduces another's evidence."""
+    last, reports = endings[-1], [one.report for one in endings]
+    if len(endings) == 1:
+        return last
+    unreleased = [one for one in endings if not one.judgement.clear]
+    judgement = combine([one.judgement for one in unreleased or [last]])
+    if unreleased and last.judgement.clear:
+        judgement = dataclasses.replace(judgement, evidence=f"{earlier}{judgement.evidence}")
+    # One that crashed early has no peak, which must not make the finished ones' unknown.
+    finished = [one.report for one in endings if one.error is None] or [last.report]
+
+    def highest(peak: str) -> int | None:
+        known = all(getattr(report, peak) is not None for report in finished)
+        return max(getattr(report, peak) or 0 for report in reports) if known else None
+
+    report = dataclasses.replace(
+        last.report,
+        verdict=judgement.verdict,
+        evidence=judgement.sentence,
+        devices=tuple(dict.fromkeys(uuid for one in reports for uuid in one.devices)),
+        gpu_held_bytes=judgement.held,
+        gpu_peak_bytes=highest("gpu_peak_bytes"),
+        host_peak_bytes=highest("host_peak_bytes"),
+        killed_processes=tuple(stray for one in reports for stray in one.killed_processes),
+        calls=None if last.report.calls is None else sum(one.calls or 0 for one in reports),
+    )
+    baselines = [baseline for one in unreleased for baseline in one.baselines]
+    warnings = list(dict.fromkeys(text for one in endings for text in one.warnings))
+    return dataclasses.replace(last, report=report, judgement=judgement, baselines=baselines, warnings=warnings)

@@ -1,0 +1,84 @@
+"""Where a map's values lie until its verdict: a spool for each worker's place, and one index in the items' order."""
+
+import os
+import shutil
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_stages.messages import VALUE_FILE
+from vacate_stages.process.descriptors import Private
+from vacate_stages.transport import failures, spool, values
+
+from .ending import Ending
+from .gate import Sealed
+
+
+class Results:
+    """Any thread may use it. The methods that do nothing here are for a subclass that remembers items."""
+
+    def __init__(self, folder: Path, *, temporary: bool) -> None:
+        self.folder, self._value, self._temporary = folder, folder / VALUE_FILE, temporary
+        path = spool.create(values.part(self._value, spool.INDEX_PART))
+        self._index = Private(lambda: os.open(path, os.O_WRONLY))
+        self._lock = threading.RLock()
+        self._spools = 0
+        self._errors: tuple[int, spool.Writer] | None = None
+
+    def spool_path(self, number: int) -> Path:
+        return values.part(self._value, spool.FIRST_SPOOL_PART + number)
+
+    def new_spool(self, copy_of: Path | None = None) -> int:
+        with self._lock:
+            path = self.spool_path(self._spools)
+            if copy_of:
+                try:
+                    os.link(copy_of, path)
+                except PermissionError:  # a file system without hard links
+                    shutil.copyfile(copy_of, path)
+            else:
+                spool.create(path)
+            self._spools += 1
+            return self._spools - 1
+
+    def place(self, index: int, number: int, location: spool.Location) -> None:
+        """Say where an item's value is, in the spool of that `number`."""
+        os.pwrite(self._index.fd, spool.ENTRY.pack(number, *location), len(spool.HEADER) + index * spool.ENTRY.size)
+
+    def place_error(self, index: int, error: BaseException) -> None:
+        with self._lock:
+            if self._errors is None:
+                self._errors = (number := self.new_spool()), spool.Writer(self.spool_path(number))
+            self.place(index, self._errors[0], self._errors[1].add(failures.WithCauses(error), "exception"))
+
+    def seal(self) -> Sealed:
+        values.dump_of_parts(spool.as_list, self._value, spool.INDEX_PART + self._spools)
+        return self.unfinished()
+
+    def unfinished(self) -> Sealed:
+        """What there is of a map that was stopped. It can be withheld, and never opened."""
+        return Sealed(str(self._value), self._temporary)
+
+    def close(self) -> None:
+        self._index.close()
+        if self._errors:
+            self._errors[1].close()
+
+    def recall(self, index: int, item: tuple[Any, ...]) -> bool:
+        """Put a stored value in the item's place, if there is one. It is called for each item, in order."""
+        return False
+
+    def earlier_endings(self) -> Sequence[Ending]:
+        """Those of the workers whose values were recalled."""
+        return ()
+
+    def worker_started(self, worker: int, baselines: list[DeviceBaseline]) -> None:
+        pass
+
+    def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
+        self.place(index, number, location)
+
+    def worker_ended(self, worker: int, ending: Ending, *, spoiled: bool) -> None:
+        """If it is `spoiled`, it failed in a way that puts all its items in doubt."""

@@ -1,0 +1,201 @@
+"""A map's workers. Each has a thread here, which gives it item after item and replaces it if it ends."""
+
+import collections
+import contextvars
+import dataclasses
+import itertools
+import shutil
+import threading
+from pathlib import Path
+
+from vacate_stages.messages import Job
+from vacate_stages.transport import values
+
+from .._errors import VacateError
+from .._events import EventKind
+from . import diagnosis, lifecycle
+from .cancel import Level, NotStarted
+from .ending import Ending
+from .gate import Gate, Sealed
+from .map_queue import Item, ItemQueue
+from .map_results import Results
+from .request import Request
+from .session import Session
+from .spec import Caller, StageSpec
+
+
+class Workers:
+    def __init__(
+        self, spec: StageSpec, items: ItemQueue, results: Results, gate: Gate, caller: Caller, return_exceptions: bool
+    ) -> None:
+        self.threads: list[threading.Thread] = []
+        self.endings: list[Ending] = []
+        self.leases: set[str] = set()
+        self.failure: BaseException | None = None  # the first, which stops the map
+        self.failed_item: int | None = None
+        self.failed_items = 0
+        self._spec, self._items, self._results, self._gate, self._caller = spec, items, results, gate, caller
+        self._return_exceptions = return_exceptions
+        self._context = contextvars.copy_context()
+        self._numbers = itertools.count()
+        self._running: set[int] = set()  # of the threads, by their numbers
+        self._queued: set[int] = set()
+        self._lock = threading.Lock()
+
+    def add(self, request: Request) -> None:
+        work = [self._keep_one_at_work, len(self.threads), request]
+        thread = threading.Thread(target=self._context.copy().run, args=work, name=f"vacate-{self._spec.name}")
+        thread.start()
+        self.threads.append(thread)
+
+    def stop(self, failure: BaseException | None, item: int | None = None) -> None:
+        with self._lock:
+            if self.failure is None and self._caller.cancel.level < Level.STOP:
+                self.failure, self.failed_item = failure, item
+            self._caller.cancel.raise_to(Level.STOP)
+
+    def fail_item(self, index: int, error: BaseException) -> None:
+        if f"item {index} of" not in str(error.args[:1]):
+            error.add_note(f"vacate: this was raised by {dataclasses.replace(self._spec, item=index).who}.")
+        if not self._return_exceptions:
+            return self.stop(error, index)
+        self._results.place_error(index, error)
+        with self._lock:
+            self.failed_items += 1
+
+    def _keep_one_at_work(self, place: int, request: Request) -> None:
+        try:
+            spool: int | None = None
+            retries, dead_workers = self._spec.options.retries, 0
+            while self._items.wait_for_work() and (session := self._open(place, request)):
+                worker = next(self._numbers)
+                in_hand: collections.deque[Item] = collections.deque()
+                try:
+                    spool = self._results.new_spool() if spool is None else spool
+                    self._serve(session, worker, spool, request, in_hand)
+                except BaseException as error:
+                    self._stop_for(error)
+                ending = self._close(place, session)
+                item = in_hand.popleft() if in_hand and not ending.while_idle else None
+                dead_workers = dead_workers + 1 if ending.while_idle and not ending.report.calls else 0
+                blameless = ending.error is None or (ending.while_idle and dead_workers < lifecycle.MOST_DEAD_WORKERS)
+                stopped = self._caller.cancel.level >= Level.STOP
+                self._results.worker_ended(worker, ending, spoiled=not (item or blameless or stopped))
+                if item and spool is not None:
+                    self._settle(item, ending, worker, spool, request, in_hand)
+                elif not blameless:  # it failed in loading, which a retry may cure, or in closing its items' files
+                    left = None if ending.report.calls else self._another_try(self._spec, retries, ending)
+                    if left is None:
+                        self.stop(ending.error)
+                    retries = left or 0
+                if not self._gate.lets_through(ending.judgement):
+                    self.stop(None)
+                self._items.put_back(in_hand)
+        except BaseException as error:
+            self._stop_for(error)
+
+    def _stop_for(self, error: BaseException) -> None:
+        self.stop(
+            diagnosis.of_system(self._spec, "was ended", error)
+            if isinstance(error, OSError) and not isinstance(error, VacateError)
+            else error
+        )
+
+    def _open(self, place: int, request: Request) -> Session | None:
+        def give_up_if_not_needed() -> None:
+            self._caller.on_queued()
+            if self._items.complete and not self._items:
+                raise NotStarted
+
+        def optional() -> bool:
+            with self._lock:
+                return bool(self._running) or place != min(self._queued)
+
+        with self._lock:
+            self._queued.add(place)
+        session = None
+        try:
+            caller = dataclasses.replace(self._caller, on_queued=give_up_if_not_needed, optional=optional)
+            session = Session.open(self._spec, request, caller)
+            self._caller.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
+        except NotStarted:
+            if self._caller.cancel.level:
+                self.stop(None)
+        except (VacateError, OSError) as cause:
+            self.stop(diagnosis.of_refusal(self._spec, cause))
+        finally:
+            with self._lock:
+                self._queued.discard(place)
+                if session:
+                    self._running.add(place)
+                    self.leases.add(session.lease_id)
+        return session
+
+    def _serve(
+        self, session: Session, worker: int, spool: int, request: Request, in_hand: collections.deque[Item]
+    ) -> None:
+        self._results.worker_started(worker, session.baselines())
+        if not session.submit(request.as_loading_job()):
+            return
+        result, files, ends = str(self._results.spool_path(spool)), request.output_dir, not self._return_exceptions
+        while in_hand or (self._items.wait_for_work(session.stays) and not session.is_over()):
+            while item := self._items.take(len(in_hand)):
+                in_hand.append(item)
+                session.send(Job(item.request, "spool", result, f"{files}/{item.index}", False, ends, True), item.index)
+            if not in_hand:
+                continue
+            if (answer := session.collect()) is None:
+                return
+            self._finish(in_hand.popleft(), answer, worker, spool, session.last_job_seconds)
+
+    def _close(self, place: int, session: Session) -> Ending:
+        try:
+            ending = session.close()
+        finally:
+            with self._lock:
+                self._running.discard(place)
+                self.leases.discard(session.lease_id)
+        self.endings.append(ending)
+        if ending.judgement.clear:
+            self._caller.emit(EventKind.VERIFIED, ending.report.evidence)
+        return ending
+
+    def _settle(
+        self, item: Item, ending: Ending, worker: int, spool: int, request: Request, again: collections.deque[Item]
+    ) -> None:
+        """Decide what becomes of the item that a worker ended with."""
+        if ending.sealed:
+            self._finish(item, ending.sealed, worker, spool, None)
+        elif self._caller.cancel.level >= Level.STOP or ending.error is None:
+            again.appendleft(item)
+        elif (
+            left := self._another_try(dataclasses.replace(self._spec, item=item.index), item.retries, ending)
+        ) is None:
+            if self._return_exceptions and isinstance(ending.error, VacateError) and ending.error.report is None:
+                ending.error.report = lifecycle.report_of(ending)
+            self._finish(item, ending.error, worker, spool, None)
+        else:
+            shutil.rmtree(request.output_dir / str(item.index), ignore_errors=True)
+            again.appendleft(dataclasses.replace(item, retries=left))
+
+    def _another_try(self, spec: StageSpec, retries: int, ending: Ending) -> int | None:
+        """The retries left, if there is to be another try. What it changes in the spec holds for all later workers."""
+        if not self._gate.lets_through(ending.judgement) or self._caller.cancel.level >= Level.STOP:
+            return None
+        if (again := lifecycle.another_try(spec, retries, ending, self._caller)) is None:
+            return None
+        self._spec = dataclasses.replace(again[0], item=None)
+        return again[1]
+
+    def _finish(
+        self, item: Item, answer: Sealed | BaseException, worker: int, spool: int, seconds: float | None
+    ) -> None:
+        if isinstance(item.request, str):
+            values.remove(Path(item.request))
+        if isinstance(answer, Sealed):
+            assert answer.location
+            self._results.item_done(item.index, worker, spool, answer.location)
+        else:
+            self.fail_item(item.index, answer)
+        if isinstance(answer, Sealed) or self._return_exceptions:
+            self._items.finish(seconds)

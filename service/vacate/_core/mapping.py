@@ -1,0 +1,190 @@
+"""Take a map to its end: feed its items to the workers, and then pass all their values through the gate at once."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vacate_monitors.verdict import Judgement, Verdict
+
+from .._errors import StageError, VacateError
+from .._leases import devices
+from .._report import Report, Seconds, Status
+from . import diagnosis, direct, lifecycle, request
+from .cancel import Cancel
+from .ending import Ending, worst_of
+from .gate import Destination, Gate, Outcome
+from .map_progress import Progress
+from .map_queue import POLL_SECONDS, Item, ItemQueue
+from .map_results import Results
+from .map_workers import Workers
+from .pins import Pin
+from .request import Request
+from .spec import Caller, StageSpec
+
+_NO_WORKER = Judgement(Verdict.NO_GPU, "no GPU was used or checked, since there were no items")
+
+
+@dataclass(frozen=True)
+class MapOptions:
+    concurrency: int | None
+    return_exceptions: bool
+
+
+def call(
+    spec: StageSpec, iterables: Sequence[Iterable[Any]], kwargs: Mapping[str, Any], options: MapOptions, caller: Caller
+) -> direct.Finished:
+    """A map that is called directly."""
+    home = direct.new_home(spec)
+    with contextlib.closing(direct.new_scratch(spec)) as scratch:
+        first = Request.write(spec, loading(spec, kwargs), scratch.path, home / "files", temporary=True)
+        caller = dataclasses.replace(caller, on_queued=scratch.guard)
+        with caller.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
+            outcome = Run(spec, first, options, results, direct.Keeping(home), caller).take(iterables)
+        return direct.Finished.of(outcome)
+
+
+def loading(spec: StageSpec, kwargs: Mapping[str, Any]) -> request.Call:
+    """A worker's first job. Its value is what each item is given to."""
+    return functools.partial, (spec.function,), kwargs
+
+
+class Run:
+    """The thread that calls `take` reads the items. It never raises for the map's sake."""
+
+    def __init__(
+        self,
+        spec: StageSpec,
+        first: Request,
+        options: MapOptions,
+        results: Results,
+        destination: Destination,
+        caller: Caller,
+    ) -> None:
+        self._spec, self._first, self._results, self._outer = spec, first, results, caller
+        self._gate, self._cancel = Gate(spec.options.on_unreleased, destination), Cancel(caller.cancel)
+        self._most = options.concurrency or _one_for_each_gpu(spec, caller)
+        self._items = ItemQueue(self._most, self._cancel, may_send_ahead=self._most == 1 and not spec.options.timeout)
+        caller = dataclasses.replace(caller, cancel=self._cancel)
+        self._workers = Workers(spec, self._items, results, self._gate, caller, options.return_exceptions)
+        self._progress = Progress(caller.emit, None)
+        self._unsent = 0  # items that could not be pickled
+        self._read_all = False
+
+    def take(self, iterables: Sequence[Iterable[Any]]) -> Outcome:
+        pin = Pin(self._workers.leases)
+        try:
+            self._progress.total = next((len(one) for one in iterables if isinstance(one, Sized)), None)
+            self._feed(zip(*iterables, strict=False))
+            pin.close()
+            self._items.close()
+            for thread in self._workers.threads:
+                while thread.is_alive():
+                    thread.join(POLL_SECONDS)
+                    self._tell()
+            self._tell(last=True)
+        except BaseException as error:
+            self._workers.stop(error)
+        finally:
+            pin.close()
+            for thread in self._workers.threads:
+                while thread.is_alive():
+                    thread.join(POLL_SECONDS)  # a signal that another thread takes would not wake us
+        return self._outcome()
+
+    def _feed(self, items: Iterator[tuple[Any, ...]]) -> None:
+        index, signals = 0, self._outer.cancel
+        while not self._cancel.level:
+            self._tell()
+            if not self._items.has_room():
+                continue
+            try:
+                signals.lets_signals_through = self._first.temporary
+                item = next(items, None)
+            finally:
+                signals.lets_signals_through = False
+            if item is None:
+                self._progress.total, self._read_all = index, True
+                return
+            if self._results.recall(index, item):
+                self._progress.reused += 1
+            else:
+                self._send(index, item)
+            index += 1
+        self._workers.stop(None)
+
+    def _send(self, index: int, item: tuple[Any, ...]) -> None:
+        spec, first, path = self._spec, self._first, Path(f"{self._first.folder}/item-{index}")
+        try:
+            written = request.write(spec, (None, item, {}), path, index, borrow=first.temporary, called=spec.function)
+        except StageError as error:
+            self._unsent += 1
+            return self._workers.fail_item(index, error)
+        self._items.add(Item(index, written.request, spec.options.retries))
+        if len(self._workers.threads) < min(self._most, self._items.added - self._items.finished):
+            libraries = request.all_libraries(first.libraries, written.libraries(None))
+            self._workers.add(dataclasses.replace(first, libraries=libraries))
+
+    def _tell(self, *, last: bool = False) -> None:
+        self._progress.failed = self._workers.failed_items
+        self._progress.tell(self._items.finished + self._unsent, last=last)
+
+    def _outcome(self) -> Outcome:
+        spec, workers = self._spec, self._workers
+        error, whole = workers.failure, self._read_all and self._items.finished == self._items.added
+        if not workers.endings and (error or not whole):
+            skipped = Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="map"))
+            return Outcome.never_ran(spec.name, error, "map") if error else skipped
+        ending = self._together()
+        if error is None and not whole and self._gate.lets_through(ending.judgement):
+            error = self._cancel.interruption or InterruptedError(f"{spec.who} was stopped")
+        try:
+            sealed = self._results.seal() if whole and error is None else self._results.unfinished()
+        except OSError as cause:
+            sealed, error = None, diagnosis.of_system(spec, "finished, but its outputs could not be stored", cause)
+        outcome = lifecycle.through_gate(self._gate, dataclasses.replace(ending, sealed=sealed, error=error))
+        if workers.failed_item is not None and not isinstance(error, VacateError):
+            text = f"{outcome.report.error} (item {workers.failed_item})"
+            outcome = dataclasses.replace(outcome, report=dataclasses.replace(outcome.report, error=text))
+        withheld = outcome.report.status is Status.WITHHELD
+        each = [Outcome(lifecycle.report_of(one, withheld), timeline=one.timeline) for one in workers.endings]
+        for one in each:
+            lifecycle.announce(one.report)
+        return dataclasses.replace(outcome, workers=each, timeline=None)
+
+    def _together(self) -> Ending:
+        """The map as one stage, from its first worker's wait to its last one's verdict."""
+        endings, files = self._workers.endings, self._first.output_dir
+        nothing = Report(
+            stage=self._spec.name, status=Status.SUCCEEDED, verdict=Verdict.NO_GPU, evidence=_NO_WORKER.sentence
+        )
+        ending = worst_of(
+            [*self._results.earlier_endings(), *endings] or [Ending(nothing, _NO_WORKER, [])],
+            "after one of its workers, ",
+        )
+        seconds = Seconds()
+        if spans := [(one.timeline["began"], one.report.seconds) for one in endings if one.timeline]:
+            (began, first), last = min(spans, key=lambda span: span[0]), spans[-1][1]
+            length = max(at + sum(filter(None, phases.values())) for at, phases in spans) - began
+            run = length - sum(filter(None, (first.queued, first.start, last.teardown, last.release)))
+            seconds = Seconds(first.queued, first.start, max(0.0, run), last.teardown, last.release)
+        report = dataclasses.replace(
+            ending.report,
+            status=Status.REUSED if self._progress.reused and not endings else Status.SUCCEEDED,
+            seconds=seconds,
+            output_dir=files if os.path.isdir(files) else None,
+            kind="map",
+            calls=self._items.finished + self._unsent + self._progress.reused,
+        )
+        return dataclasses.replace(ending, report=report)
+
+
+def _one_for_each_gpu(spec: StageSpec, caller: Caller) -> int:
+    with contextlib.suppress(VacateError):  # the first worker meets it again, and reports it
+        choice = devices.choose(caller.driver, spec.who, spec.options, spec.options.environment())
+        return max(1, len({device.memory_id for device in choice.devices}) // max(1, spec.options.gpus))
+    return 1

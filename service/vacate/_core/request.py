@@ -1,0 +1,54 @@
+"""A function with its arguments, pickled for a worker."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job
+from vacate_stages.transport import values
+from vacate_stages.transport.blame import TransportError
+
+from .._errors import StageError
+from .spec import StageSpec
+
+Call = tuple[Any, Sequence[Any], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A session's first job, and the folder that it works in."""
+
+    call: bytes | str  # pickled, or the path of its pickle
+    folder: Path
+    output_dir: Path
+    temporary: bool  # the value is read at once, and the folder then removed
+    libraries: frozenset[str] | None  # those found in it; None forbids preloading
+    keep_open: tuple[int, ...] = ()  # descriptors for the supervisor to hold until the tree is dead
+
+    @classmethod
+    def write(
+        cls, spec: StageSpec, call: Call, folder: Path, output_dir: Path, *, temporary: bool, **how: Any
+    ) -> "Request":
+        written = write(spec, call, folder / REQUEST_FILE, borrow=temporary, **how)
+        return cls(written.request, folder, output_dir, temporary, written.libraries(spec.function))
+
+    def as_only_job(self) -> Job:
+        result = f"{self.folder}/{VALUE_FILE}"
+        return Job(self.call, "caller" if self.temporary else "file", result, str(self.output_dir), last=True)
+
+    def as_loading_job(self) -> Job:
+        """Its value stays in the worker, for later jobs to call."""
+        return Job(self.call, "worker", "", str(self.output_dir), last_if_failed=True)
+
+
+def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **how: Any) -> values.Written:
+    try:
+        return values.dump_request(call, path, **how)
+    except TransportError as error:
+        raise StageError(f"{dataclasses.replace(spec, item=item).who} {error}.") from error.__cause__
+
+
+def all_libraries(*found: frozenset[str] | None) -> frozenset[str] | None:
+    return None if None in found else frozenset[str]().union(*filter(None, found))

@@ -1,0 +1,117 @@
+"""A worker that stays between calls, with something loaded in it. Sessions and warm stages are both made of one."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from vacate_stages.messages import VALUE_FILE, Job
+from vacate_stages.transport import values
+
+from .._report import Report
+from . import direct, request
+from .cancel import Cancel
+from .gate import Gate, Outcome, Sealed
+from .lifecycle import Tries
+from .request import Call, Request
+from .session import Session
+from .spec import Caller, StageSpec
+
+_POLL_SECONDS = 0.05
+
+
+class Resident:
+    """Every method but `turn` is for the thread whose turn it is. Call `close` in the end."""
+
+    def __init__(self, spec: StageSpec, on_unattended_end: Callable[[Outcome], None]) -> None:
+        """If the worker ends between calls, a thread of ours verifies it and calls `on_unattended_end`."""
+        self.spec, self.home, self.pid = spec, direct.new_home(spec), os.getpid()
+        self.session: Session | None = None
+        self.closed = False
+        self._scratch = direct.new_scratch(spec)
+        self._arguments, self._value = self._scratch.path / "arguments", self._scratch.path / VALUE_FILE
+        self._cancel, self._lock = Cancel(), threading.RLock()
+        self._on_unattended_end = on_unattended_end
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget the workers that have ended."""
+        caller = Caller(cancel=self._cancel, on_queued=self._scratch.guard)
+        self.tries = Tries(self.spec, direct.Keeping(self.home), caller)
+
+    @contextlib.contextmanager
+    def turn(self, cancel: Cancel) -> Iterator[None]:
+        """Wait for the worker to be ours. During the block, `cancel` ends it. Raises NotStarted."""
+        while not self._lock.acquire(timeout=_POLL_SECONDS):
+            cancel.check()
+        before, self._cancel.outer = self._cancel.outer, cancel
+        try:
+            yield
+        finally:
+            self._cancel.outer = before
+            self._lock.release()
+
+    def current_call(self) -> Cancel | None:
+        """What would cancel the call that is running now. Any thread may ask."""
+        return self._cancel.outer
+
+    def load(self, call: Call, output_dir: Path, libraries: frozenset[str] | None = frozenset()) -> bool:
+        """Start a worker that keeps the value of `call`. If that fails, `tries.outcome` says why."""
+        first = Request.write(self.spec, call, self._scratch.path, output_dir, temporary=True)
+        first = dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries))
+        try:
+            while session := self.tries.open(first):
+                self.session = session
+                if session.submit(first.as_loading_job()):
+                    threading.Thread(target=self._attend, args=[session], name="vacate-resident", daemon=True).start()
+                    return True
+                self.end()
+                if not self.tries.again():
+                    break
+            return False
+        finally:
+            values.remove(self._scratch.path / "request")
+
+    def write(self, call: Call, called: Any = None) -> values.Written:
+        return request.write(self.spec, call, self._arguments, borrow=True, called=called)
+
+    def job(self, written: values.Written, output_dir: str, *, own_output: bool) -> Job:
+        return Job(written.request, "caller", str(self._value), output_dir, own_output=own_output)
+
+    def open_early(self, sealed: Sealed, report: Report) -> Any:
+        try:
+            return Gate.let_through_early(sealed).open(report)
+        finally:
+            if sealed.inline is None:
+                values.remove(self._value)
+
+    def forget(self, written: values.Written) -> None:
+        if isinstance(written.request, str):
+            values.remove(self._arguments)
+
+    def end(self) -> None:
+        """End the worker and verify it. `tries` then has its ending."""
+        session, self.session = self.session, None
+        if session:
+            self.tries.add(session.close())
+
+    def close(self) -> None:
+        self.closed = True
+        try:
+            self.end()
+        finally:
+            self._scratch.close()
+
+    def _attend(self, session: Session) -> None:
+        while True:
+            session.wait_for_end(_POLL_SECONDS)
+            with self._lock:
+                if self.session is not session:
+                    return
+                if not session.stays():
+                    self.close()
+                    self._on_unattended_end(self.tries.outcome())
+                    return

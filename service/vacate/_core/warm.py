@@ -1,0 +1,172 @@
+"""Answer calls from workers that stay until their room is wanted. Each serves one function in one setting."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vacate_stages.process import launcher
+from vacate_stages.transport import pickling, values
+
+from .._errors import VacateError
+from .._events import log
+from .._report import Report, Status
+from . import direct
+from .cancel import Cancel, Level, NotStarted
+from .direct import Finished
+from .gate import Outcome, Sealed, summary
+from .resident import Resident
+from .spec import StageSpec
+
+MOST_WORKERS = 16
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._workers: dict[Hashable, Resident] = {}  # the one that was used last comes last
+        self._lock = threading.RLock()
+
+    def find(self, spec: StageSpec, key: Hashable) -> tuple[Resident, list[Resident]]:
+        """The worker for this call, and any that it replaces."""
+        with self._lock:
+            found, replaced = self._workers.pop(key, None), []
+            if found is None or found.closed:
+                found = Resident(dataclasses.replace(spec, kind="warm"), _warn_of)
+                self._workers = {key: one for key, one in self._workers.items() if not one.closed}
+                replaced = [one for one in self._workers.values() if _redefines(spec.function, one.spec.function)]
+                replaced = replaced or [*self._workers.values()][: max(0, len(self._workers) + 1 - MOST_WORKERS)]
+                atexit.unregister(_release_at_exit)
+                atexit.register(_release_at_exit)  # here, since a worker forgets what was registered before its fork
+            self._workers[key] = found
+            return found, replaced
+
+    def all(self) -> list[Resident]:
+        with self._lock:
+            return list(self._workers.values())
+
+
+_pool = _Pool()
+_call_numbers = itertools.count(1)
+
+
+def call(spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> Finished:
+    began = time.monotonic()
+    if (key := _key(spec)) is None:
+        return direct.call(spec, args, kwargs)  # which says what it is that cannot be pickled
+    with cancel.deferring_signals(), contextlib.suppress(NotStarted):
+        while True:
+            resident, replaced = _pool.find(spec, key)
+            for outcome in _end_all(replaced, cancel):
+                _warn_of(outcome)
+            with resident.turn(cancel):
+                if not resident.closed:
+                    try:
+                        return _call(resident, spec.function, (None, args, kwargs), began)
+                    finally:
+                        if resident.session is None:
+                            resident.close()
+    return Finished(Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="warm")))
+
+
+def _call(resident: Resident, function: Any, call: tuple[None, Any, Any], began: float) -> Finished:
+    written, output_dir = resident.write(call, function), f"{resident.home}/files-{next(_call_numbers)}"
+    try:
+        while resident.session or _load(resident, function, written, output_dir):
+            assert resident.session
+            answer = resident.session.submit(resident.job(written, output_dir, own_output=True))
+            if answer is not None:
+                resident.tries.retries = resident.spec.options.retries
+                return _early(resident, answer, resident.session.report_so_far(output_dir, began))
+            resident.end()
+            if resident.tries.last.while_idle and resident.tries.last.report.calls:  # it had served its turn
+                _warn_of(resident.tries.outcome())
+                resident.start_afresh()
+            elif not resident.tries.again():
+                break
+        return Finished.of(resident.tries.outcome())
+    finally:
+        resident.forget(written)
+
+
+def _load(resident: Resident, function: Any, first: values.Written, output_dir: str) -> bool:
+    return resident.load((functools.partial, (function,), {}), Path(output_dir), first.libraries(function))
+
+
+def _early(resident: Resident, answer: Sealed | BaseException, report: Report) -> Finished:
+    if isinstance(answer, Sealed):
+        return Finished(Outcome(report), resident.open_early(answer, report))
+    report = dataclasses.replace(report, status=Status.FAILED, error=summary(answer))
+    if isinstance(answer, VacateError) and answer.report is None:
+        answer.report = report
+    return Finished(Outcome(report, answer))
+
+
+def _key(spec: StageSpec) -> Hashable | None:
+    """All that a fresh worker would be started with. None if the function cannot be pickled."""
+    try:
+        code = pickling.digest(spec.function)
+    except Exception:
+        return None
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        cwd = None
+    options = {**vars(spec.options), "env": tuple(spec.options.environment().items())}
+    return code, spec.name, tuple(options.values()), cwd, tuple(sys.path)
+
+
+def _redefines(new: Any, old: Any) -> bool:
+    """Whether it is a new version of the same function, as when a notebook's cell is run again."""
+    names = [(getattr(one, "__module__", None), getattr(one, "__qualname__", "<lambda>")) for one in (new, old)]
+    same_name = names[0] == names[1] and "<lambda>" not in names[0][1]
+    return same_name and getattr(new, "__code__", None) is not getattr(old, "__code__", None)
+
+
+def release() -> list[Report]:
+    """End this process's warm workers, each after its current call, and give their reports once they are verified."""
+    cancel, outcomes = Cancel(), []
+    with cancel.deferring_signals():
+        outcomes = _end_all(_pool.all(), cancel)
+    for outcome in outcomes:
+        outcome.warn()
+    if failed := next((outcome.error for outcome in outcomes if outcome.error), None):
+        raise failed
+    return [outcome.report for outcome in outcomes]
+
+
+def _end_all(residents: Sequence[Resident], cancel: Cancel) -> list[Outcome]:
+    outcomes = []
+    for resident in residents:
+        with contextlib.suppress(NotStarted), resident.turn(cancel):
+            if resident.session:
+                resident.close()
+                outcomes.append(resident.tries.outcome())
+    return outcomes
+
+
+def _release_at_exit() -> None:
+    for resident in _pool.all():
+        if running := resident.current_call():  # in a daemon thread, which nobody waits for
+            running.raise_to(Level.STOP)
+    for outcome in _end_all(_pool.all(), Cancel()):
+        _warn_of(outcome)
+    launcher.shutdown()  # its own turn may have come first, while these workers still needed their templates
+
+
+def _warn_of(outcome: Outcome) -> None:
+    """No call is waiting for this worker's end, so the log is the only place to say what went wrong."""
+    error = outcome.error
+    for text in (*outcome.warnings, *([summary(error), *getattr(error, "__notes__", ())] if error else ())):
+        log.warning("vacate: a warm worker has ended: %s", text)

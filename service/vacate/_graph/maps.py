@@ -1,0 +1,219 @@
+"""Run a map as a step of a graph, and reuse its finished items one by one."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.verdict import Verdict
+from vacate_stages.messages import VALUE_FILE
+from vacate_stages.transport import spool, values
+
+from .._core import lifecycle, mapping
+from .._core.cancel import Level
+from .._core.ending import Ending
+from .._core.gate import Baselines, Gate, Outcome, Sealed
+from .._core.map_results import Results
+from .._core.request import Request
+from .._core.spec import Caller, StageSpec
+from .._maps import check_iterables
+from .._report import Report, Status, report_from_dict
+from .._store import items
+from .._store.workspace import FORMAT, Manifest
+from .keys import Key, Keys
+from .shelves import Shelves, can_be_judged, reuse, verified_again
+
+_POLL_SECONDS = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class MapTask:
+    spec: StageSpec
+    request: Request
+    options: mapping.MapOptions
+    shelves: Shelves
+    keys: Keys
+    resume: bool
+
+    def run(self, read_iterables: Callable[[], list[Any]], caller: Caller) -> Outcome:
+        spec, folder = self.spec, self.request.folder
+        with contextlib.closing(_RememberedResults(folder, self.shelves, self.keys)) as results:
+            try:
+                check_iterables(spec, iterables := read_iterables())
+                if self.resume and (held := results.find_earlier(spec, caller)):
+                    return lifecycle.through_gate(Gate(spec.options.on_unreleased, results), held)
+                request = dataclasses.replace(self.request, keep_open=(results.log.lock.fd,))
+                outcome = mapping.Run(spec, request, self.options, results, results, caller).take(iterables)
+                return reuse(spec, results.same, results.shelves(), caller) if results.same else outcome
+            finally:
+                if not (results.computed or results.shelved or os.path.isdir(self.request.output_dir)):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+@dataclasses.dataclass
+class _Earlier:
+    """An earlier attempt at the same map."""
+
+    folder: Path
+    endings: dict[int, Ending]  # of the workers whose items may be used
+    spools: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)  # our number for each, and its size
+
+
+class _RememberedResults(Results):
+    """It is also the map's destination, since the key of the whole is known only once all items have been read."""
+
+    next_step = Shelves.next_step
+
+    def __init__(self, folder: Path, shelves: Shelves, keys: Keys) -> None:
+        super().__init__(folder, temporary=False)
+        self.log = items.ItemLog(folder, items.Header(FORMAT, shelves.key.id, time.time()))
+        self.computed = self.shelved = False
+        self.same: Manifest | None = None  # a published result that stands for this one
+        self._shelves, self._keys, self._run = shelves, keys, shelves.run
+        self._all_keys = hashlib.sha256(shelves.key.id.encode())
+        self._refers = set(shelves.key.refers)
+        self._unfinished: dict[int, bytes | None] = {}  # the keys of the items that are being computed
+        self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
+        self._used: dict[int, Ending] = {}
+        self._all_recalled = True
+
+    def find_earlier(self, spec: StageSpec, caller: Caller) -> Ending | None:
+        """Read the earlier attempts, and verify the workers that had no verdict. Gives one that is still not clear."""
+        gate, superseded = Gate(spec.options.on_unreleased, self), False
+        for folder, header in items.attempts_of(self._run.workspace, self._shelves.key.id, self.folder.name):
+            with contextlib.suppress(FileNotFoundError):  # `vacate gc` has just removed it
+                if items.is_running(folder):
+                    continue
+                while items.has_live_workers(folder):  # their caller was killed, so they are being ended
+                    if caller.cancel.level >= Level.STOP:
+                        return None
+                    time.sleep(_POLL_SECONDS)
+                earlier, lines = _Earlier(folder, {}), list(items.lines_in(folder))
+                useful = {line.worker for line in lines}
+                for note in items.workers_in(folder).values():
+                    if note.worker in useful and not (superseded and note.baselines):
+                        if (ending := _ending_of(note, folder, spec, caller)) and not gate.lets_through(
+                            ending.judgement
+                        ):
+                            return dataclasses.replace(ending, sealed=Sealed(str(folder / VALUE_FILE)))
+                        earlier.endings |= {note.worker: ending} if ending else {}
+                for line in sorted(lines, key=lambda line: line.index):
+                    if line.worker in earlier.endings:
+                        self._stored.setdefault(line.key, []).append((earlier, line))
+                superseded |= header.finished
+        for choices in self._stored.values():
+            choices.reverse()
+        return None
+
+    def recall(self, index: int, item: tuple[Any, ...]) -> bool:
+        key, refers = self._keys.of_item(item)
+        key = key and key[: items.KEY_BYTES]
+        self._all_keys.update(key or os.urandom(items.KEY_BYTES))
+        self._refer_to(refers)
+        choices = self._stored.get(key or b"", [])
+        while choices:  # equal items each have a value of their own
+            if self._take_over(index, *choices.pop()):
+                return True
+        self._unfinished[index], self._all_recalled = key, False
+        return False
+
+    def _take_over(self, index: int, earlier: _Earlier, line: items.Line) -> bool:
+        try:
+            if line.files != items.NO_FILES and line.files != items.state_of(f"{earlier.folder}/files/{line.index}"):
+                return False
+            if line.spool not in earlier.spools:
+                self._refer_to({earlier.folder.name})
+                path = values.part(earlier.folder / VALUE_FILE, spool.FIRST_SPOOL_PART + line.spool)
+                with path.open("rb") as file:
+                    sound = file.read(len(spool.HEADER)) == spool.HEADER
+                earlier.spools[line.spool] = (self.new_spool(path), path.stat().st_size) if sound else (0, 0)
+        except FileNotFoundError:
+            return False
+        number, size = earlier.spools[line.spool]
+        if line.offset + line.length > size:
+            return False
+        self.place(index, number, (line.offset, line.length))
+        self._used[id(earlier.endings[line.worker])] = earlier.endings[line.worker]
+        return True
+
+    def _refer_to(self, attempts: set[str]) -> None:
+        if new := attempts - self._refers:
+            self._refers |= new
+            self._run.claim(sorted(new))
+            self._run.note_refers(self.folder.name, sorted(self._refers))
+
+    def earlier_endings(self) -> Sequence[Ending]:
+        return list(self._used.values())
+
+    def worker_started(self, worker: int, baselines: list[DeviceBaseline]) -> None:
+        items.note_worker(self.folder, items.WorkerNote(worker, baselines))
+
+    def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
+        self.place(index, number, location)
+        self.computed = True
+        if key := self._unfinished.pop(index):
+            self.log.add(
+                items.Line(key, items.state_of(f"{self.folder}/files/{index}"), index, *location, number, worker)
+            )
+
+    def worker_ended(self, worker: int, ending: Ending, *, spoiled: bool) -> None:
+        baselines = [] if ending.judgement.clear else ending.baselines
+        items.note_worker(self.folder, items.WorkerNote(worker, baselines, ending.report.to_dict(), spoiled))
+
+    def shelves(self) -> Shelves:
+        key = self._shelves.key
+        return dataclasses.replace(self._shelves, key=Key(self._all_keys.hexdigest()[:40], key.parts, key.refers))
+
+    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+        workspace, shelves = self._run.workspace, self.shelves()
+        workspace.manifest_path("withheld", self._shelves.key.id).unlink(missing_ok=True)
+        # Keeping the earlier result keeps the keys of the stages that depend on it.
+        if self._all_recalled and (
+            same := workspace.read(workspace.manifest_path("published", shelves.key.id), Manifest)
+        ):
+            self._run.claim([same.attempt])
+            if workspace.is_whole(same):
+                self.same = same
+                return
+        self.log.finish()
+        shelves.publish(sealed, report, baselines)
+        self.shelved = True
+
+    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path]:
+        self._run.claim([sealed.folder.name])
+        return self._shelves.withhold(sealed, report, baselines)
+
+    def close(self) -> None:
+        super().close()
+        self.log.close()
+        for path in self.folder.glob("item-*"):  # the arguments of items that were never finished
+            path.unlink(missing_ok=True)
+
+
+def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, caller: Caller) -> Ending | None:
+    """None if the worker's items must be computed again."""
+    if note.report:
+        report = report_from_dict(note.report)
+    else:
+        devices = tuple(one.uuid for one in note.baselines)
+        evidence = "No GPU was used or checked."
+        report = Report(
+            stage=spec.name,
+            status=Status.REUSED,
+            verdict=Verdict.NO_GPU,
+            evidence=evidence,
+            devices=devices,
+            kind="map",
+        )
+    if note.spoiled or not can_be_judged(report, note.baselines, spec.options, caller.driver):
+        return None
+    ending = verified_again(spec, report, note.baselines, caller)
+    if note.baselines and ending.judgement.clear:
+        items.note_worker(folder, items.WorkerNote(note.worker, [], ending.report.to_dict()))
+    return ending

@@ -1,0 +1,86 @@
+"""Put a step's outputs on a shelf of the workspace, and take them through the gate again when it resumes."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vacate_monitors import drivers, processes
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.verdict import Judgement, Verdict
+from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
+from vacate_stages.transport import values
+
+from .._core import lifecycle, reservation
+from .._core.ending import Ending
+from .._core.gate import Baselines, Gate, Outcome, Sealed
+from .._core.release import Baseline, await_release, with_holders
+from .._core.spec import Caller, StageSpec
+from .._events import EventKind, Notice
+from .._leases.lease import Siblings
+from .._options import Options
+from .._report import Report, Seconds, Status, report_from_dict
+from .._store.workspace import FORMAT, Manifest, Run, Shelf
+from .keys import Key
+
+
+@dataclass(frozen=True)
+class Shelves:
+    """The destination of a step's outputs."""
+
+    run: Run
+    slot: str
+    key: Key
+    next_step: str = "run again with resume=True (--resume)"
+
+    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+        self._shelve("published", sealed, report, baselines)
+
+    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path]:
+        self._shelve("withheld", sealed, report, baselines)
+        return [sealed.folder]
+
+    def _shelve(self, shelf: Shelf, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+        workspace, key, attempt = self.run.workspace, self.key, sealed.folder.name
+        values.remove(sealed.folder / REQUEST_FILE)
+        fields = key.id, self.slot, key.parts, attempt, workspace.files(attempt), report.to_dict(), list(baselines)
+        workspace.shelve(shelf, Manifest(FORMAT, *fields))
+
+
+def reuse(spec: StageSpec, manifest: Manifest, shelves: Shelves, caller: Caller) -> Outcome:
+    ending = verified_again(spec, report_from_dict(manifest.report), manifest.baselines, caller)
+    sealed = Sealed(str(shelves.run.workspace.folder(manifest.attempt) / VALUE_FILE))
+    return lifecycle.through_gate(Gate(spec.options.on_unreleased, shelves), dataclasses.replace(ending, sealed=sealed))
+
+
+def verified_again(spec: StageSpec, earlier: Report, baselines: list[DeviceBaseline], caller: Caller) -> Ending:
+    """A stored worker's ending. If it left `baselines`, its memory is waited for now."""
+    report = dataclasses.replace(earlier, status=Status.REUSED, error=None, seconds=Seconds())
+    if not baselines:
+        assert earlier.verdict
+        return Ending(
+            report, Judgement(earlier.verdict, earlier.evidence.removesuffix("."), earlier.gpu_held_bytes), []
+        )
+    began, siblings = time.monotonic(), Siblings(None, reservation.enclosing(spec.options))
+    baseline, notice = Baseline.restore(caller.driver, baselines, siblings), Notice(spec.who, caller.emit)
+    judgement = with_holders(await_release(baseline, spec.options.release_timeout, caller.cancel, notice))
+    report = dataclasses.replace(
+        report,
+        verdict=judgement.verdict,
+        evidence=judgement.sentence,
+        gpu_held_bytes=judgement.held,
+        seconds=Seconds(release=time.monotonic() - began),
+    )
+    if judgement.clear:
+        caller.emit(EventKind.VERIFIED, report.evidence)
+    return Ending(report, judgement, baselines)
+
+
+def can_be_judged(report: Report, baselines: Baselines, options: Options, driver: drivers.Driver) -> bool:
+    if not baselines:
+        return report.verdict in (Verdict.RELEASED, Verdict.NO_GPU) or options.on_unreleased == "warn"
+    inventory = driver.inventory()
+    broken = inventory.problem or any(device.problem for device in inventory.devices)
+    here = {device.uuid for device in inventory.devices}
+    return all(one.uuid in here or (broken and one.boot == processes.boot_id()) for one in baselines)

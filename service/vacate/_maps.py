@@ -1,0 +1,128 @@
+"""`stage.map`: one worker takes item after item, so what it caches is loaded once."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
+
+from ._core import mapping
+from ._core.spec import Caller, StageSpec
+from ._display import notebook
+from ._nodes import BoundCall, Node
+from ._report import Result
+
+T = TypeVar("T")
+Items = Iterable[Any] | Node[Any]
+
+
+class _Settings(TypedDict, total=False):
+    kwargs: Mapping[str, Any] | None
+    concurrency: int | None
+
+
+class StageMap(Generic[T]):
+    """Like the built-in `map`, with `kwargs` given to every item. `concurrency` is the most workers at once."""
+
+    def __init__(self, spec: StageSpec) -> None:
+        self._spec = dataclasses.replace(spec, kind="map")
+
+    @overload
+    def __call__(
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **settings: Unpack[_Settings]
+    ) -> list[T]: ...
+    @overload
+    def __call__(
+        self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_Settings]
+    ) -> list[T | Exception]: ...
+    def __call__(self, *iterables: Iterable[Any], **settings: Any) -> Any:
+        """The items' values in order, once every worker is dead and its GPU memory is back."""
+        return self.with_report(*iterables, **settings).value
+
+    @overload
+    def with_report(
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **settings: Unpack[_Settings]
+    ) -> Result[list[T]]: ...
+    @overload
+    def with_report(
+        self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_Settings]
+    ) -> Result[list[T | Exception]]: ...
+    def with_report(self, *iterables: Iterable[Any], **settings: Any) -> Result[Any]:
+        """The same, with a report for each worker."""
+        kwargs, options = _checked(**settings)
+        if any(isinstance(one, Node) for one in iterables):
+            raise TypeError(f"a node has no items yet; give {self._spec.name}.map.bind(node) to vacate.run")
+        check_iterables(self._spec, iterables)
+        bars = notebook.Bars.if_shown()
+        caller = Caller(emit=bars.emitter(self._spec.name)) if bars else Caller()
+        finished = mapping.call(self._spec, iterables, kwargs, options, caller)
+        return Result(finished.result().value, [worker.report for worker in finished.outcome.workers])
+
+    @overload
+    def bind(
+        self, *iterables: Items, return_exceptions: Literal[False] = False, **settings: Unpack[_Settings]
+    ) -> Node[list[T]]: ...
+    @overload
+    def bind(
+        self, *iterables: Items, return_exceptions: bool, **settings: Unpack[_Settings]
+    ) -> Node[list[T | Exception]]: ...
+    def bind(self, *iterables: Items, **settings: Any) -> Node[Any]:
+        """A node for `vacate.run`. Each iterable may be a node, or a list that holds nodes."""
+        kwargs, options = _checked(**settings)
+        check_iterables(self._spec, iterables)
+        once = tuple(_ReadOnce(one, self._spec) if isinstance(one, Iterator) else one for one in iterables)
+        return Node(BoundCall(self._spec, once, kwargs, options))
+
+    def __repr__(self) -> str:
+        return f"<vacate map of {self._spec.who}>"
+
+
+def _checked(**given: Any) -> tuple[dict[str, Any], mapping.MapOptions]:
+    kwargs, concurrency = given.pop("kwargs", None) or {}, given.pop("concurrency", None)
+    return_exceptions = given.pop("return_exceptions", False)
+    for name in given:
+        raise TypeError(
+            f"map takes kwargs, concurrency and return_exceptions, not {name!r}. For an argument of the function, "
+            f"write kwargs={{{name!r}: ...}}; for an option of the stage, use .options(...)"
+        )
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise TypeError(f"kwargs must be a dict of the keyword arguments for every item, not {type(kwargs).__name__}")
+    if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+        raise ValueError(f"concurrency must be a whole number from 1 up, or None, not {concurrency!r}")
+    if not isinstance(return_exceptions, bool):
+        raise TypeError(f"return_exceptions must be True or False, not {return_exceptions!r}")
+    return dict(kwargs), mapping.MapOptions(concurrency, return_exceptions)
+
+
+def check_iterables(spec: StageSpec, iterables: Sequence[Any]) -> None:
+    if not iterables:
+        raise TypeError(
+            f"the map of {spec.who} needs items; give it a list, or one for each of the function's arguments"
+        )
+    for one in iterables:
+        iterable = isinstance(one, Iterable | Node) or hasattr(one, "__getitem__")
+        if not iterable or isinstance(one, str | bytes | os.PathLike):
+            raise TypeError(
+                f"the map of {spec.who} needs a list or another iterable of items, and was given a single "
+                f"{type(one).__name__}. Put it in a list, or in kwargs if every item should get it"
+            )
+    if len(lengths := dict.fromkeys(len(one) for one in iterables if isinstance(one, Sized))) > 1:
+        raise ValueError(
+            f"the map of {spec.who} was given iterables of {' and '.join(map(str, lengths))} items. "
+            "Make them equally long, or put what every item shares in kwargs"
+        )
+
+
+class _ReadOnce:
+    """An iterator that is bound to a node. A second run would find it empty, and succeed with no items."""
+
+    def __init__(self, items: Iterator[Any], spec: StageSpec) -> None:
+        self._items: Iterator[Any] | None = items
+        self._who = spec.who
+
+    def __iter__(self) -> Iterator[Any]:
+        items, self._items = self._items, None
+        if items is None:
+            raise ValueError(
+                f"the items of {self._who} came from an iterator that an earlier run has read; bind a list"
+            )
+        return items

@@ -1,0 +1,173 @@
+"""`stage.session`: what a stage returns stays in its worker, and a handle calls it there."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Generic, NoReturn, TypeVar, cast
+
+from ._core.cancel import Cancel, Level, NotStarted
+from ._core.gate import Outcome, Sealed, not_released
+from ._core.pins import Pin
+from ._core.request import Call
+from ._core.resident import Resident
+from ._core.spec import StageSpec
+from ._errors import MemoryNotReleasedError, StageError
+from ._report import Report, Status
+
+T = TypeVar("T")
+
+
+class StageSession(Generic[T]):
+    """A context manager, made by `Stage.session`. Its `report` is None until the worker has ended."""
+
+    def __init__(self, spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._spec, self._call = spec, (spec.function, args, kwargs)
+        self._worker: _Worker | None = None
+        self._pin: Pin | None = None
+
+    @property
+    def report(self) -> Report | None:
+        return self._worker.outcome.report if self._worker and self._worker.outcome else None
+
+    def __enter__(self) -> T:
+        if self._pin:
+            raise RuntimeError(f"{self._spec.who} is open already. For a second worker, call .session(...) again.")
+        self._worker = _Worker(self._spec)
+        self._pin = Pin({self._worker.start(self._call)})
+        return cast(T, Handle(self._worker))
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
+        if self._pin and self._worker:
+            self._pin.close()
+            self._pin = None
+            self._worker.finish(error)
+
+    def __repr__(self) -> str:
+        return f"<vacate {self._spec.who}, {'open' if self._pin else 'closed'}>"
+
+
+class _Worker:
+    def __init__(self, spec: StageSpec) -> None:
+        self.spec = spec
+        self.outcome: Outcome | None = None
+        self._resident = Resident(spec, self._note_end)
+        self._output_dir = self._resident.home / "files"
+        self._report = Report(stage=spec.name, status=Status.FAILED, kind="session")  # for a value that cannot be read
+        self._told = False  # the user has had the error that it ended with
+
+    def start(self, call: Call) -> str:
+        """Gives its lease's id."""
+        resident, cancel = self._resident, Cancel()
+        try:
+            with cancel.deferring_signals(), resident.turn(cancel):
+                if resident.load(call, self._output_dir) and resident.session and not cancel.level:
+                    return resident.session.lease_id
+                self._end()
+            self._raise_its_error()
+        except BaseException:
+            with resident.turn(Cancel()):
+                resident.close()
+            raise
+
+    def ask(self, target: tuple[str, str] | None, /, *args: Any, **kwargs: Any) -> Any:
+        resident, cancel = self._resident, Cancel()
+        if os.getpid() != resident.pid:
+            raise StageError(f"{self.spec.who} belongs to the process that opened it. Open another in this fork.")
+        with cancel.deferring_signals(), contextlib.suppress(NotStarted), resident.turn(cancel):
+            if resident.session:
+                written = resident.write((target, args, kwargs), called=_any_arguments)
+                try:
+                    answer = resident.session.submit(resident.job(written, str(self._output_dir), own_output=False))
+                finally:
+                    resident.forget(written)
+                if isinstance(answer, Sealed):
+                    return resident.open_early(answer, self._report)
+                if answer is not None:
+                    raise answer
+                self._end()
+        self._raise_its_error()
+
+    def finish(self, error: BaseException | None) -> None:
+        """`error` is what the block is being left with."""
+        resident, cancel = self._resident, Cancel()
+        if os.getpid() != resident.pid:
+            return
+        if error and (running := resident.current_call()):  # another thread's, which nobody will wait for now
+            running.raise_to(Level.STOP)
+        with cancel.deferring_signals():
+            with contextlib.suppress(NotStarted), resident.turn(cancel):
+                self._end()
+            if running := resident.current_call():
+                running.raise_to(Level.STOP)
+            with resident.turn(Cancel()):
+                self._end()
+        outcome, told, self._told = self.outcome, self._told, True
+        assert outcome
+        outcome.warn()
+        unreleased = outcome.unreleased if self.spec.options.on_unreleased == "raise" else None
+        if error is not None and not isinstance(error, Exception):  # Ctrl-C, sys.exit and cancellation must go on
+            if unreleased and unreleased not in getattr(error, "__notes__", ()):
+                error.add_note(unreleased)
+        elif unreleased:
+            held = not_released(unreleased)
+            held.report = outcome.report
+            raise held from error or (None if isinstance(outcome.error, MemoryNotReleasedError) else outcome.error)
+        elif outcome.error and not (error or told):
+            raise outcome.error
+
+    def _end(self) -> None:
+        if not self._resident.closed:
+            self._resident.close()
+            self._note_end(self._resident.tries.outcome())
+
+    def _note_end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    def _raise_its_error(self) -> NoReturn:
+        error, told, self._told = self.outcome.error if self.outcome else None, self._told, True
+        if error and not told:
+            raise error
+        why = "an earlier failure ended its worker" if error else "its `with` block has ended"
+        closed = StageError(f"{self.spec.who} is closed, since {why}. Open a new one with .session(...).")
+        closed.report = self.outcome.report if self.outcome else None
+        raise closed from error
+
+
+def _any_arguments(*args: Any, **kwargs: Any) -> None:
+    """Stands for a method in messages, since its signature is known only in the worker."""
+
+
+class Handle:
+    """Stands for the value in the worker. Its own names are mangled, so that none hides one of that value's."""
+
+    __slots__ = ("__methods", "__worker")
+
+    def __init__(self, worker: _Worker) -> None:
+        self.__worker, self.__methods = worker, set[str]()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__worker.ask(None, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """A method, or a copy of any other attribute."""
+        if name.startswith(("__", "_Handle_", "_ipython_", "_repr_")):  # tools probe for these
+            raise AttributeError(name)
+        if name not in self.__methods:
+            is_method, value = self.__worker.ask(("describe", name))
+            if not is_method:
+                return value
+            self.__methods.add(name)
+        return functools.partial(self.__worker.ask, ("call", name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_Handle_"):
+            raise AttributeError(f"{name!r} cannot be set through a session's handle. Call a method that sets it.")
+        object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"the handle of {self.__worker.spec.who} works only in its own process. Pass on its results")
+
+    def __repr__(self) -> str:
+        return f"<vacate handle of {self.__worker.spec.who}{', closed' if self.__worker.outcome else ''}>"

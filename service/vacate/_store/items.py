@@ -1,0 +1,126 @@
+"""What a map's attempt keeps so that its items can be reused one by one. docs/formats.md describes it."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_stages.process.descriptors import Private
+
+from .._report import report_from_dict
+from .files import from_json, to_json, write_json
+from .workspace import MAP_FILE, WORKERS_FILE, Workspace
+
+KEY_BYTES = 16
+NO_FILES = bytes(8)
+_ITEMS_FILE = "items"
+_LINE = struct.Struct(f"<{KEY_BYTES}s8s3q2i")
+
+
+class Line(NamedTuple):
+    """A finished item."""
+
+    key: bytes
+    files: bytes  # the state of its output_dir
+    index: int  # type: ignore[assignment]
+    offset: int
+    length: int
+    spool: int
+    worker: int
+
+
+class Header(msgspec.Struct):
+    format: int
+    key: str  # of all but the items
+    began: float
+    finished: bool = False
+
+
+class WorkerNote(msgspec.Struct):
+    """A later one replaces an earlier one of the same worker."""
+
+    worker: int
+    baselines: list[DeviceBaseline]  # what has yet to be verified
+    report: dict[str, Any] | None = None  # None until it has a verdict
+    spoiled: bool = False
+
+    def __post_init__(self) -> None:
+        if self.report is not None:
+            report_from_dict(self.report)
+
+
+class ItemLog:
+    """The writing side. Its caller locks the list of items, and its workers' supervisors the list of workers."""
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        self._folder, self._header = folder, header
+        self._items = Private(lambda: os.open(folder / _ITEMS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+        self.lock = Private(lambda: os.open(folder / WORKERS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+        for file in (self._items, self.lock):
+            fcntl.flock(file.fd, fcntl.LOCK_EX)
+        write_json(folder / MAP_FILE, header)
+
+    def add(self, line: Line) -> None:
+        os.write(self._items.fd, _LINE.pack(*line))
+
+    def finish(self) -> None:
+        write_json(self._folder / MAP_FILE, msgspec.structs.replace(self._header, finished=True))
+
+    def close(self) -> None:
+        self._items.close()
+        self.lock.close()
+
+
+def note_worker(folder: Path, note: WorkerNote) -> None:
+    with (folder / WORKERS_FILE).open("a", encoding="utf-8") as file:
+        file.write(f"\n{to_json(note)}")  # the line before may have been cut short
+
+
+def workers_in(folder: Path) -> dict[int, WorkerNote]:
+    notes = (from_json(line, WorkerNote) for line in (folder / WORKERS_FILE).read_bytes().splitlines())
+    return {note.worker: note for note in notes if note}
+
+
+def lines_in(folder: Path) -> Iterator[Line]:
+    data = (folder / _ITEMS_FILE).read_bytes()
+    return map(Line._make, _LINE.iter_unpack(data[: len(data) - len(data) % _LINE.size]))
+
+
+def is_running(folder: Path) -> bool:
+    return _is_locked(folder / _ITEMS_FILE)
+
+
+def has_live_workers(folder: Path) -> bool:
+    return _is_locked(folder / WORKERS_FILE)
+
+
+def _is_locked(path: Path) -> bool:
+    with contextlib.closing(Private(lambda: os.open(path, os.O_RDONLY))) as file:
+        try:
+            fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def attempts_of(workspace: Workspace, key: str, like: str) -> list[tuple[Path, Header]]:
+    """The map's attempts apart from the one named `like`, newest first."""
+    paths = (workspace.root / "attempts").glob(f"{like.rpartition('-')[0]}-*/{MAP_FILE}")
+    found = ((path.parent, workspace.read(path, Header)) for path in paths if path.parent.name != like)
+    return sorted(((folder, one) for folder, one in found if one and one.key == key), key=lambda pair: -pair[1].began)
+
+
+def state_of(output_dir: str) -> bytes:
+    """It changes if a file there does, or the folder moves."""
+    if not os.access(output_dir, os.F_OK):
+        return NO_FILES
+    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(output_dir) for name in names)
+    states = [(path, (status := os.lstat(path)).st_size, status.st_mtime_ns) for path in paths]
+    return hashlib.sha256(ascii((output_dir, states)).encode()).digest()[: len(NO_FILES)]

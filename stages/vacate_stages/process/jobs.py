@@ -1,0 +1,108 @@
+"""Run one job in a worker: load its request, call it to its very end, and store its value."""
+
+import inspect
+import os
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..messages import OUTPUT_VARIABLE, Done, Job
+from ..transport import failures, spool, values
+from ..transport.blame import TransportError
+
+
+class Jobs:
+    """What a worker keeps from one job to the next."""
+
+    def __init__(self, after_loading: Callable[[], None]) -> None:
+        self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of functions that came by value
+        self._after_loading, self._pid = after_loading, os.getpid()
+        self._kept: Any = None
+        self._output_dir = ""
+        self._modules = 0
+        self._spool: spool.Writer | None = None
+        self._runner: Any = None  # one event loop for all jobs, since a cached client belongs to its loop
+
+    def run(self, job: Job) -> Done:
+        try:
+            done = self._run(job)
+        except TransportError as error:
+            done = Done(failures.describe_transport(error))
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
+            done = Done(failures.describe(error))
+        return done
+
+    def close(self) -> None:
+        self._kept = None
+        if self._runner:
+            self._runner.close()
+
+    def _run(self, job: Job) -> Done:
+        if job.output_dir != self._output_dir:
+            os.environ[OUTPUT_VARIABLE] = self._output_dir = job.output_dir
+        (function, args, kwargs), namespaces = values.load_request(job.request)
+        if job.result_to == "worker" or job.last:  # those of a passing argument would only pile up
+            self.namespaces.update({id(one): one for one in namespaces})
+        if len(sys.modules) != self._modules:
+            self._after_loading()
+            self._modules = len(sys.modules)
+        value = (function if callable(function) else self._target(function))(*args, **kwargs)
+        if inspect.iscoroutine(value):
+            value = self._await(value)
+        self._leave_if_forked()
+        if job.result_to == "worker":
+            self._kept = value
+            return Done(None)
+        if inspect.isgenerator(value) or inspect.isasyncgen(value):
+            return self._store_yielded(job, self._produced(value))
+        return self._store(job, value)
+
+    def _target(self, name: tuple[str, str] | None) -> Any:
+        """What a request means when it has no function: the kept value, or one of its methods or attributes."""
+        if name is None:
+            return self._kept
+        if name[0] == "call":
+            return getattr(self._kept, name[1])
+        return lambda: (True, None) if callable(found := getattr(self._kept, name[1])) else (False, found)
+
+    def _store(self, job: Job, value: Any) -> Done:
+        if job.result_to == "spool":
+            self._spool = self._spool or spool.Writer(Path(job.result))
+            return Done(None, location=self._spool.add(value))
+        temporary = job.result_to == "caller"
+        return Done(None, inline=values.dump_result(value, Path(job.result), temporary=temporary))
+
+    def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Done:
+        if job.result_to != "spool":
+            spool.dump_all(produced, Path(job.result))
+            return Done(None)
+        spool.dump_all(produced, draft := Path(f"{job.result}-yielded"))
+        try:
+            return self._store(job, values.load_result(draft))
+        finally:
+            values.remove(draft)
+
+    def _produced(self, generator: Any) -> Iterator[Any]:
+        yield from generator if inspect.isgenerator(generator) else self._stepping(generator)
+        self._leave_if_forked()
+
+    def _stepping(self, generator: AsyncGenerator[Any, Any]) -> Iterator[Any]:
+        end = object()
+        while (value := self._await(anext(generator, end))) is not end:
+            yield value
+
+    def _await(self, awaitable: Awaitable[Any]) -> Any:
+        import asyncio
+
+        async def wait() -> Any:
+            return await awaitable
+
+        self._runner = self._runner or asyncio.Runner()
+        return self._runner.run(wait())
+
+    def _leave_if_forked(self) -> None:
+        if os.getpid() != self._pid:  # a fork made by the stage has run past the end of its function
+            os._exit(0)

@@ -1,0 +1,138 @@
+"""Store many values one after another, and read them back one at a time.
+
+A spool is a header and then records. A record is its value's large buffers, its pickle, a table of the
+buffers' offsets and sizes, and their count. An index is the same header and then, for each value, the
+number of its spool and the offset and length of its record from the pickle on. All numbers are 8 bytes.
+"""
+
+import io
+import operator
+import pickle
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, SupportsIndex, overload
+
+from . import classes, mappings, pickling, values
+
+HEADER = b"vacate spool, format 1\n".ljust(values.ALIGNMENT)
+ENTRY = struct.Struct("<3q")
+INDEX_PART, FIRST_SPOOL_PART = 1, 2  # of the value that they make up
+
+Location = tuple[int, int]  # a record's offset and length
+
+
+def create(path: Path) -> Path:
+    with path.open("xb") as file:
+        file.write(HEADER)
+    return path
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("ab")
+        self._table: list[int] = []
+
+    def add(self, value: Any, what: str = "result") -> Location:
+        """The record is in the file on return, so that it survives this process."""
+        self._table, pickled = [], io.BytesIO()
+        try:
+            pickling.ResultPickler(pickled, self._add_buffer).dump(value)
+            pickled.write(struct.pack(f"<{len(self._table) + 1}q", *self._table, len(self._table) // 2))
+            offset = self._file.tell()
+            self._file.write(pickled.getbuffer())
+            self._file.flush()
+        except Exception as error:
+            raise values.unwritable_result(error, what, value, self._path) from error
+        return offset, pickled.tell()
+
+    def _add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        if (data := buffer.raw()).nbytes < values.LARGE:
+            return True
+        self._file.write(bytes(-self._file.tell() % values.ALIGNMENT))
+        self._table += self._file.tell(), data.nbytes
+        self._file.write(data)
+        return False
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def dump_all(produced: Iterable[Any], path: Path) -> None:
+    """Store what a generator yields, as it comes, as a value at `path` that opens as `Items`."""
+    values.remove(path)  # what a worker that crashed has left
+    try:
+        with create(values.part(path, INDEX_PART)).open("ab") as index:
+            writer = Writer(create(values.part(path, FIRST_SPOOL_PART)))
+            for number, value in enumerate(produced):
+                index.write(ENTRY.pack(0, *writer.add(value, f"yielded value {number}")))
+        writer.close()
+        values.dump_of_parts(Items, path, FIRST_SPOOL_PART)
+    except BaseException:
+        values.remove(path)
+        raise
+
+
+def as_list(index: memoryview, *spools: memoryview) -> list[Any]:
+    """All the values. Their large buffers stay in the mapped files."""
+    _check((index, *spools))
+    return [_load(spools[one], *location, copy=False) for one, *location in ENTRY.iter_unpack(index[len(HEADER) :])]
+
+
+class Items(Sequence[Any]):
+    """What a generator stage has yielded. Each value is read from disk when it is asked for, as a new copy."""
+
+    def __init__(self, index: Any, *spools: Any) -> None:
+        self._index, *self._spools = (memoryview(part).toreadonly() for part in (index, *spools))
+        _check((self._index, *self._spools))
+        for part in (self._index, *self._spools):
+            mappings.note_never_written(part)
+
+    def __len__(self) -> int:
+        return (len(self._index) - len(HEADER)) // ENTRY.size
+
+    @overload
+    def __getitem__(self, at: int) -> Any: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Any]: ...
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[one] for one in range(len(self))[at]]
+        if not -len(self) <= (at := operator.index(at)) < len(self):
+            raise IndexError(f"there is no item {at} among {len(self)}")
+        number, offset, length = ENTRY.unpack_from(self._index, len(HEADER) + at % len(self) * ENTRY.size)
+        with classes.matching_by_name():
+            return _load(self._spools[number], offset, length, copy=True)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Items | list) and len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytes
+        return Items, tuple(map(wrap, (self._index, *self._spools)))
+
+    def __deepcopy__(self, _: object) -> "Items":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} items that a stage yielded>"
+
+
+def _check(parts: Iterable[memoryview]) -> None:
+    if any(part[: len(HEADER)] != HEADER for part in parts):
+        raise ValueError("its items are damaged, or are in a newer format; upgrade vacate")
+
+
+def _load(spool: memoryview, offset: int, length: int, *, copy: bool) -> Any:
+    end = offset + length
+    (count,) = struct.unpack_from("<q", spool, end - 8)
+    table = struct.unpack_from(f"<{2 * count}q", spool, end - 8 - 16 * count) if count else ()
+    buffers: list[Any] = [spool[at : at + size] for at, size in zip(table[::2], table[1::2], strict=True)]
+    if not copy:
+        return pickle.loads(spool[offset:end], buffers=buffers)
+    value = pickle.loads(spool[offset:end], buffers=map(bytearray, buffers))
+    mappings.drop_pages(spool, table[0] if table else offset, end)
+    return value
