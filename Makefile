@@ -20,6 +20,8 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/public_types.py
+	$(BIN)/pyright --pythonpath $(BIN)/python tests/public_types.py
 	$(BIN)/lint-imports
 
 soak: $(VENV)/ready
@@ -39,9 +41,11 @@ test-deploy: $(VENV)/ready
 	$(UV) pip install -q -p $(VENV) -c constraints.txt --group deploy
 	PATH=$(BIN):$$PATH $(BIN)/pytest $(PYTEST_FLAGS) tests/deploy
 
-bench: $(VENV)/ready
+bench: $(VENV)/ready $(VENV)-frameworks/ready
 	$(UV) pip install -q -p $(VENV) --compile-bytecode -c constraints.txt --group bench
-	$(BIN)/python tests/simgpu/simgpu.py run -- $(BIN)/python tests/benchmarks/run.py $(ONLY)
+	$(UV) pip install -q -p $(VENV)-frameworks --compile-bytecode -c constraints.txt ray
+	MODEL_PYTHON=$(abspath $(VENV))-frameworks/bin/python \
+		$(BIN)/python tests/simgpu/simgpu.py run -- $(BIN)/python tests/benchmarks/run.py $(ONLY)
 
 test-tfx: $(VENV)-tfx/ready
 	$(VENV)-tfx/bin/python -m pytest $(PYTEST_FLAGS) --timeout 600 -n 2 tests/tfx
@@ -60,5 +64,6 @@ $(VENV)/ready: pyproject.toml constraints.txt
 # PyPI's PyTorch brings gigabytes of CUDA libraries; conda-forge has a CPU build.
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
-	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest
+	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest \
+		sentence-transformers
 	touch $@

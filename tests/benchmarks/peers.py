@@ -66,7 +66,7 @@ def with_pebble(preload):
     return lambda function, *arguments: pebble.concurrent.process(context=context)(function)(*arguments).result(), None
 
 
-def with_ray(_):
+def start_ray():
     # Ray asks cloud metadata addresses whatever its settings say. It has a network of its own with only
     # loopback, which is brought up here, and its API server and accelerator detection are off.
     with socket.socket() as any_socket:
@@ -83,6 +83,11 @@ def with_ray(_):
         object_store_memory=3 << 30,
         _node_ip_address="127.0.0.1",
     )
+    return ray
+
+
+def with_ray(_):
+    ray = start_ray()
     remote = ray.remote(max_calls=1)
 
     def finish(reference):

@@ -16,7 +16,9 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).resolve().parent
+SOURCES = [HERE.parent.parent / name for name in ("service", "stages", "monitors")]
 HEAVY = ["tensorflow", "tensorflow_transform"]
+ONCE = [sys.executable, HERE / "loading_once.py"]
 OWN_NETWORK = ["unshare", "-rn"]
 PEERS = ["spawn", "forkserver", "loky", "pebble", "ray"]
 
@@ -48,12 +50,10 @@ def peer(name, *preload, **env):
                     member.kill()
 
 
-def job(*arguments):
+def job(*arguments, program=(sys.executable, HERE / "jobs_to_time.py")):
     """What the job printed, and how long its whole process took."""
     began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, HERE / "jobs_to_time.py", *map(str, arguments)], capture_output=True, text=True
-    )
+    done = subprocess.run([*program, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), time.perf_counter() - began
 
@@ -64,8 +64,8 @@ def show(title, times):
     for name, some in times.items():
         low, middle, high = statistics.quantiles(some, method="inclusive") if len(some) > 1 else some * 3
         ratio = "" if name == "vacate" else f"{middle / ours:8.2f} x vacate's"
-        spread = f"quartiles {low * 1000:.1f} to {high * 1000:.1f}, n={len(some)}"
-        print(f"  {name:22} {middle * 1000:10.1f} ms  ({spread}) {ratio}", flush=True)
+        spread = f"quartiles {low * 1000:.2f} to {high * 1000:.2f}, n={len(some)}"
+        print(f"  {name:22} {middle * 1000:10.2f} ms  ({spread}) {ratio}", flush=True)
 
 
 def touch_free_memory():
@@ -168,6 +168,40 @@ def arguments():
         print(f"  {name}: {in_graph:.2f} s, against {direct:.2f} s for a direct call: {in_graph / direct:.2f} x")
 
 
+def real_model():
+    program, times = [os.environ["MODEL_PYTHON"], HERE / "loading_once.py"], {}
+    job("real_model", "loop", program=program)  # downloads it
+    ways = {"vacate": "vacate", "a plain loop": "loop", "ProcessPoolExecutor": "executor"}
+    for _ in range(5):
+        for name, way in (ways | {"a Ray actor": "ray"} if "ray" in PEERS else ways).items():
+            offline = [*OWN_NETWORK * (way == "ray"), "env", "HF_HUB_OFFLINE=1", "CUDA_VISIBLE_DEVICES=0", *program]
+            times.setdefault(name, []).append(job("real_model", way, program=offline)[1])
+    show("40 shards through all-MiniLM-L6-v2 on the CPU, from the program's start to its exit", times)
+
+
+def trivial_map():
+    names = {"vacate": "direct", "vacate, in a graph": "graph", "ProcessPoolExecutor(1)": "executor"}
+    runs = [{name: job("trivial_map", way, 100_000, program=ONCE)[0] for name, way in names.items()} for _ in range(3)]
+    show("A map of 100,000 trivial items", {name: [run[name][0] for run in runs] for name in names})
+    for name, way in names.items():
+        (_, few_bytes, few_files), (_, ram, files) = job("trivial_map", way, 10_000, program=ONCE)[0], runs[0][name]
+        growth = f"{(ram - few_bytes) / 90_000:.0f} bytes of RAM for each item"
+        print(f"  {name}: from 10,000 items to 100,000, {growth}, and from {few_files} files to {files}")
+
+
+def round_trips():
+    show("A small call on a session", job("round_trips", 0, program=ONCE)[0])
+    touch_free_memory()
+    show("The same with 64 MiB each way", job("round_trips", 64, program=ONCE)[0])
+
+
+def give_way():
+    print("\nTo a trainer's start, beside an idle warm worker")
+    for lag, since in ((0, "its request"), (0.5, "a release that lags by 0.5 s"), (4, "a release that lags by 4 s")):
+        delays = job("give_way", lag, program=ONCE)[0]
+        print(f"  from {since}: median {statistics.median(delays) * 1000:.0f} ms, at most {max(delays) * 1000:.0f} ms")
+
+
 def floors():
     began = time.perf_counter()
     for _ in range(100):
@@ -217,7 +251,7 @@ def faults():
 
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
-SECTIONS += [flights, streaming, beam, coordinator, arguments, faults]
+SECTIONS += [flights, streaming, beam, coordinator, arguments, real_model, trivial_map, round_trips, give_way, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]
@@ -229,7 +263,7 @@ if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, simulated GPU")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", VACATE_RUNTIME_DIR=f"{folder}/runtime", RAY_TMPDIR=folder)
-        os.environ["PYTHONPATH"] += f":{HERE}:{HERE.parent}"
+        os.environ["PYTHONPATH"] += "".join(f":{one}" for one in (HERE, HERE.parent, *SOURCES))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         for section in chosen:
             section()

@@ -9,6 +9,14 @@ def empty():
     return os.getpid()
 
 
+def nothing(_):
+    return None
+
+
+def increment(value):
+    return value + 1
+
+
 def one_op():
     import tensorflow as tf
     import tensorflow_transform as tft

@@ -135,6 +135,13 @@ def test_the_first_release_and_this_one_take_turns(gpu, released_caller, tmp_pat
     assert ours.result() and (first.wait(), last.wait(), gpu.events("oom")) == (0, 0, [])
 
 
+def test_a_warm_worker_gives_way_to_the_first_release(gpu, released_caller, tmp_path):
+    worker = vacate.stage(hold, gpu_memory="10GiB", keep_warm=600)("9GiB")
+    theirs, their_gate = released_caller("theirs"), Gate(tmp_path, "theirs")
+    their_gate.open()
+    assert (theirs.wait(), alive(worker), gpu.events("oom")) == (0, False, [])
+
+
 def test_the_first_release_verifies_a_lease_that_this_one_abandoned(gpu, gate, program, released_caller, tmp_path):
     gpu.set(hold_release=1)
     ours = program(f"import support, vacate; vacate.stage(support.hold)('1GiB', support.Gate({str(tmp_path)!r}))")

@@ -20,7 +20,7 @@ from .._leases.records import Record
 from . import pins
 from .cancel import Cancel, Level
 
-_SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.1
+_SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.05
 _POLL_SHARE = 0.02  # of the time waited so far
 _BEFORE_BLAMING_WARM_SECONDS = 1.0  # most memory that lags is back by then
 

@@ -12,7 +12,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from vacate_monitors import drivers
 
@@ -23,16 +23,35 @@ from .._core.spec import Caller
 from .._display import notebook
 from .._errors import VacateError
 from .._events import Event, EventKind
+from .._nodes import Node
 from .._report import Report, Result, Status
 from .._store.journal import Journal
 from .._store.workspace import Run, Workspace
 from .graph import Graph, Step, with_values
 from .tasks import Task, Tasks
 
+T = TypeVar("T")
+
 _LAST_EVENTS = {Status.WITHHELD: EventKind.WITHHELD, Status.FAILED: EventKind.FAILED, Status.SKIPPED: EventKind.SKIPPED}
 _STAGES_TO_WARM_UP = 20
 
 
+@overload
+def run(
+    node: Node[T],
+    workspace: str | os.PathLike[str] = ...,
+    resume: bool = ...,
+    max_workers: int | None = ...,
+    on_event: Callable[[Event], object] | None = ...,
+) -> Result[T]: ...
+@overload
+def run(
+    node: Any,
+    workspace: str | os.PathLike[str] = ...,
+    resume: bool = ...,
+    max_workers: int | None = ...,
+    on_event: Callable[[Event], object] | None = ...,
+) -> Result[Any]: ...
 def run(
     node: Any,
     workspace: str | os.PathLike[str] = ".vacate",
