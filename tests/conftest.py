@@ -70,8 +70,8 @@ def stranger(machine):
     """Starts processes that hold GPU memory outside vacate."""
     started = []
 
-    def start(size):
-        started.append(process := support.Stranger())
+    def start(size, listed=True):
+        started.append(process := support.Stranger() if listed else support.Stranger(SIMGPU_CLIENT_KIND="unlisted"))
         process.address = process(f"allocate({size!r})")
         assert process.address.isdigit()
         return process

@@ -99,9 +99,10 @@ def hold(size, gate=None):
 class Stranger(subprocess.Popen):
     """A GPU process that has nothing to do with vacate. Call it with an expression to evaluate."""
 
-    def __init__(self):
+    def __init__(self, **env):
         code = "import sys\nfrom simgpu import *\nfor line in sys.stdin: print(eval(line), flush=True)"
-        super().__init__([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        super().__init__([sys.executable, "-c", code], env=os.environ | env, **pipes)
 
     def __call__(self, expression):
         print(expression, file=self.stdin, flush=True)

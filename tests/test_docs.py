@@ -37,7 +37,7 @@ PARAMETERS = {
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args",
 }
 COMMANDS = {
-    "run": "--workspace --resume --max-workers --json",
+    "run": "--workspace --resume --max-workers --json --on-unreleased --release-timeout",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
     "--env --name --gpu-ids",
     "status": "--watch --json",

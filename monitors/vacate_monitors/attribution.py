@@ -5,6 +5,7 @@ newcomer, and its number can equal an unrelated local process's. So an entry is 
 if it was listed before the start, or is a live local process outside our tree that uses a GPU.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class Observation:
     ours: Sizes = field(default_factory=dict)
     neighbours: Sizes = field(default_factory=dict)
     unknown: Sizes = field(default_factory=dict)
+    at: float = field(default_factory=time.time)
 
     @property
     def unowned(self) -> int | None:
@@ -47,6 +49,8 @@ class Attribution:
     def __init__(self, earlier: Iterable[int], ours: Iterable[int] = ()) -> None:
         self.earlier = set(earlier)
         self.ours = set(ours)
+        self.owners: dict[int, int] = {}  # the PID behind each of ours, where that is known
+        self.by_experiment = False  # an entry of ours has a foreign PID
         self.works = False  # the driver has listed a local process, ours or not, with its bytes
         self._gpu_users: set[tuple[int, int]] = set()
 
@@ -60,6 +64,7 @@ class Attribution:
             owner = None if listed in self.ours else processes.owner_of(listed)
             if listed not in self.earlier and owner and root and processes.is_within(owner.pid, root):
                 self.ours.add(listed)
+                self.owners[listed] = owner.pid
             local = listed in self.ours or (owner is not None and self._uses_gpu(owner))
             self.works |= local and size is not None
             if listed in self.ours:
@@ -69,7 +74,13 @@ class Attribution:
             else:
                 unknown[listed] = size
         self.ours &= reading.entries.keys()
+        self.owners = {listed: pid for listed, pid in self.owners.items() if listed in self.ours}
         return Observation(reading, ours, neighbours, unknown)
+
+    def adopt(self, listed: int, pid: int) -> None:
+        """An experiment has shown whose that entry is."""
+        self.ours.add(listed)
+        self.owners[listed], self.by_experiment = pid, True
 
     def _uses_gpu(self, process: processes.Process) -> bool:
         key = process.pid, process.started

@@ -2,7 +2,9 @@
 
 import msgspec
 
-from .verdict import Facts, Leftovers
+from .steps import Account
+from .verdict import CgroupUse, Facts, Leftovers
+from .views import View
 
 
 class DeviceBaseline(msgspec.Struct):
@@ -17,3 +19,9 @@ class DeviceBaseline(msgspec.Struct):
     earlier: list[int]  # IDs that were in the process list before the start
     ours: list[int]
     leftovers: Leftovers | None = None
+    account: Account | None = None  # without one, it is judged by levels
+    entries: list[tuple[int, int]] = []  # the IDs and sizes that were or may have been ours at the account's last step
+    dead: bool = False  # the account has seen the tree's end
+    cgroup: CgroupUse | None = None
+    view: View | None = None
+    ground: int | None = None  # the level before this stage and every sibling that it started beside

@@ -19,6 +19,7 @@ from . import processes
 from .attribution import total
 from .drivers import Driver
 from .processes import Process
+from .tracking import Tracker
 from .verdict import TOLERANCE
 from .watch import DeviceWatch, UnreadableError
 
@@ -160,7 +161,7 @@ class EscapeWatch:
                 suspected = signs.unconfined_ended or (signs.child_may_have and was_idle)
                 used = signs.has_cuda or (suspected and not self._leased(watch.uuid))
         if used:
-            watch.facts.loaded_cuda = True
+            watch.facts.loaded_cuda, watch.tracker = True, Tracker(None)  # its steps so far were not followed
             watch.facts.start = watch.facts.floor = before.unowned
             if self._late and not total(now.ours):  # our memory may be in the baseline, so only an empty device will do
                 watch.lower_floor(0)

@@ -106,6 +106,14 @@ def status(pid: int) -> dict[str, int]:
     return {name.decode(): int(value) * (1024 if unit else 1) for name, value, unit in found}
 
 
+def catches(pid: int, signal_number: int) -> bool:
+    try:
+        mask = re.search(rb"\nSigCgt:\s+(\w+)", read_file(pid, "status"))
+    except OSError:
+        return False
+    return mask is None or bool(int(mask[1], 16) >> (signal_number - 1) & 1)  # gVisor does not say
+
+
 def owner_of(listed_id: int) -> Process | None:
     """The live process behind an ID from NVML, which some drivers give as a thread's."""
     process = find(status(listed_id).get("Tgid", listed_id))
@@ -154,6 +162,16 @@ def _holds_device(pid: int) -> bool:
         except OSError:
             continue
     return bool(_DEVICE_FILE.search(maps) or _GPU_LIBRARY.search(maps))
+
+
+@functools.cache
+def cgroup_folder() -> bytes | None:
+    """That of this process, under cgroup v2."""
+    try:
+        found = re.search(rb"(?m)^0::(/.*)$", read_file("self", "cgroup"))
+    except OSError:
+        return None
+    return b"/sys/fs/cgroup" + found[1].rstrip(b"/") if found else None
 
 
 @functools.cache

@@ -12,10 +12,9 @@ from enum import StrEnum
 import msgspec
 
 from .attribution import Observation, total
-from .units import MiB, format_size
-
-# Above the few MiB of bookkeeping that the driver keeps for a process, and far below any context.
-TOLERANCE = 32 * MiB
+from .steps import TOLERANCE as TOLERANCE
+from .steps import Account
+from .units import format_size
 
 
 class Verdict(StrEnum):
@@ -56,6 +55,13 @@ class Leftovers(msgspec.Struct):
         return set(map(sum, itertools.product(*((0, amount) for amount in self.amounts))))
 
 
+class CgroupUse(msgspec.Struct):
+    """The driver's figure for our cgroup, which leaves out other containers."""
+
+    start: int
+    counted_us: bool = False  # it has risen, so it is no constant that stands for "unknown"
+
+
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
@@ -63,6 +69,9 @@ class Judgement:
     held: int | None = None
     final: bool = False  # waiting cannot change it
     waits_for: str | None = None  # a running stage whose memory cannot be told from ours
+    advice: str = ""  # what kind of driver this is, and what would help
+    waived: bool = False  # its outputs were published regardless once, so they are never withheld again
+    restless: bool = False  # strangers' memory is moving, so the next look should come at once
 
     @property
     def sentence(self) -> str:
@@ -73,7 +82,19 @@ class Judgement:
         return self.verdict in (Verdict.RELEASED, Verdict.NO_GPU)
 
 
-def judge(facts: Facts, now: Observation, leftovers: Leftovers | None = None) -> Judgement:
+@dataclass(frozen=True)
+class Evidence:
+    """What is known beyond the device's level."""
+
+    account: Account | None = None  # up to and including the observation that is judged
+    suspects: Sequence[int] = ()  # entries under foreign PIDs that may be ours
+    cgroup: CgroupUse | None = None
+    after_a_gap: bool = False  # nobody was watching for a while, so single steps were missed
+
+
+def judge(
+    facts: Facts, now: Observation, leftovers: Leftovers | None = None, evidence: Evidence | None = None
+) -> Judgement:
     """Judge one device from an observation made after the stage's whole tree died."""
     label = facts.label
     if now.reading.error:
@@ -85,20 +106,82 @@ def judge(facts: Facts, now: Observation, leftovers: Leftovers | None = None) ->
         return _judge_without_total(facts, now)
     if now.unowned is None:
         return Judgement(Verdict.UNVERIFIED, f"{label} stopped reporting its memory")
-    excess = now.unowned - facts.floor
+    evidence = evidence or Evidence()
+    account, cgroup = evidence.account, evidence.cgroup
+    by_levels = _judge_by_levels(facts, facts.floor, now, now.unowned, leftovers)
+    if cgroup and cgroup.counted_us and now.reading.cgroup is not None:
+        excess = now.reading.cgroup - cgroup.start
+        if now.reading.cgroup <= TOLERANCE:
+            return Judgement(Verdict.RELEASED, f"the driver counts no memory of {label} for the stage's cgroup", 0)
+        if not (account and account.basis == "listed"):
+            if abs(excess) <= TOLERANCE and not leftovers and not (account and account.basis == "said"):
+                return Judgement(Verdict.RELEASED, f"the stage's cgroup is back at its baseline on {label}", 0)
+            if excess > TOLERANCE and by_levels.clear:
+                more = f"the stage's cgroup has {format_size(excess)} more in use on {label} than at its start"
+                by_levels = Judgement(Verdict.HELD, more, excess)
+    if account is None or account.basis == "levels":
+        return by_levels
+    if evidence.suspects:
+        held = by_levels.held if by_levels.verdict is Verdict.HELD and account.moved_at is None else None
+        doubt = f"{label} lists {_pids(evidence.suspects)}, which may be the stage's"
+        return Judgement(Verdict.HELD if held else Verdict.UNVERIFIED, doubt, held)
+    return _judge_by_steps(facts, account, by_levels, lenient=evidence.after_a_gap)
+
+
+def _judge_by_steps(facts: Facts, account: Account, by_levels: Judgement, *, lenient: bool) -> Judgement:
+    label, fell_enough = facts.label, account.fallen >= account.total - TOLERANCE
+    if not account.total:
+        if by_levels.clear and account.moved_at is None and not account.shrinking:
+            return by_levels
+        if account.basis == "said":
+            evidence = f"the use of {label} fell by what the stage's worker said that it held"
+        elif facts.listed:
+            evidence = f"the stage's processes left the list of {label}, and its use fell by as much as they held"
+        else:
+            evidence = f"no process of the stage was seen to take memory on {label}"
+        if abs(change := account.level - account.start) > TOLERANCE:
+            evidence += (
+                f"; unowned memory {'rose' if change > 0 else 'fell'} by {format_size(abs(change))} at other times"
+            )
+        return Judgement(Verdict.RELEASED, evidence, 0)
+    # A worker's word is only the least that it held, so it cannot overrule the level unless the fall was far short.
+    if account.basis == "said":
+        wobble = max(
+            (rise.size for rise in account.rises if account.falls and rise.at > account.falls[0].at), default=0
+        )
+        if not by_levels.clear or account.fallen >= account.total - TOLERANCE - min(wobble, account.total // 4):
+            return by_levels
+    elif lenient and by_levels.clear and fell_enough:
+        return by_levels
+    size = format_size(account.total)
+    if any(fall.size > account.total for fall in account.falls) or not account.debts:
+        evidence = f"the stage may have left {size} on {label}, which cannot be told from other programs' changes"
+        if account.debts or account.moved_at is not None:
+            return Judgement(Verdict.UNVERIFIED, evidence)
+    if (owed := account.owed()) == by_levels.held:
+        return by_levels
+    return Judgement(
+        Verdict.HELD, f"{label} has not got back {format_size(owed)} that the stage's processes held", owed
+    )
+
+
+def _judge_by_levels(
+    facts: Facts, floor: int, now: Observation, unowned: int, leftovers: Leftovers | None
+) -> Judgement:
+    label, excess = facts.label, unowned - floor
     if excess > TOLERANCE:
         evidence = f"{label} has {format_size(excess)} more in use than its baseline, with no other owner in sight"
         return Judgement(Verdict.HELD, evidence, excess)
-    if leftovers and (doubt := _judge_beside(leftovers, label, facts.floor, now.unowned)):
+    if leftovers and (doubt := _judge_beside(leftovers, label, floor, unowned)):
         return doubt
     if not facts.sized:
         # A stranger that frees memory can bring the total down while ours is still there. An entry that may
         # be ours, or a total that has not fallen since the worker had a context, still gives that away.
         if unsized := [listed for listed, size in now.unknown.items() if size is None]:
             return Judgement(Verdict.UNVERIFIED, f"{label} lists {_pids(unsized)}, which may be the stage's")
-        if facts.level_with_context is not None and now.unowned >= facts.level_with_context:
+        if facts.level_with_context is not None and unowned >= facts.level_with_context:
             return Judgement(Verdict.UNVERIFIED, f"the stage had a context on {label}, and its use has not fallen")
-    return Judgement(Verdict.RELEASED, _released(facts, now.unowned), 0)
+    return Judgement(Verdict.RELEASED, _released(facts, unowned), 0)
 
 
 def _judge_beside(leftovers: Leftovers, label: str, floor: int, unowned: int) -> Judgement | None:
@@ -156,6 +239,9 @@ def combine(judgements: Sequence[Judgement]) -> Judgement:
         "; ".join(judgement.evidence for judgement in deciding),
         None if None in amounts else sum(filter(None, amounts)),
         final=any(judgement.final for judgement in deciding),
+        waived=all(judgement.waived for judgement in deciding),
+        restless=any(judgement.restless for judgement in deciding),
+        advice=next((judgement.advice for judgement in deciding if judgement.advice), ""),
     )
 
 

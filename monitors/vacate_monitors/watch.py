@@ -1,6 +1,7 @@
 """Follow one device through one stage: a baseline before it, samples while it runs, and checks after it."""
 
 import copy
+import dataclasses
 
 from . import processes
 from .attribution import Attribution, Observation, total
@@ -8,7 +9,11 @@ from .baseline import DeviceBaseline
 from .drivers import Driver
 from .drivers.readings import Device, Reading
 from .series import Series
-from .verdict import TOLERANCE, Facts, Judgement, Leftovers, Verdict, judge
+from .steps import Account
+from .tracking import Tracker
+from .unplaced import TreeLook
+from .verdict import TOLERANCE, CgroupUse, Evidence, Facts, Judgement, Leftovers, Verdict, judge
+from .views import View
 
 # Memory that is taken and freed again between two queries fools the check for torn readings.
 # Where an error of that kind would count as evidence, this many readings in a row must agree.
@@ -23,7 +28,15 @@ class UnreadableError(Exception):
 class DeviceWatch:
     def __init__(self, driver: Driver, uuid: str, facts: Facts, attribution: Attribution) -> None:
         self.uuid, self.facts, self.attribution = uuid, facts, attribution
+        self.cuda_uuid = uuid  # another, for a MIG instance that shares its memory
+        self.exclusive = False  # the device takes one CUDA process at a time
+        self.tracker = Tracker(None)
         self.leftovers: Leftovers | None = None
+        self.cgroup: CgroupUse | None = None
+        self.view: View | None = None
+        self.ground = facts.floor
+        self.said: int | None = None  # the least that the stage holds, by its processes' own word
+        self.said_at_level: int | None = None  # the device's use then, if it stood still meanwhile
         self.use: int | None = None  # the stage's bytes at the last sample
         self.estimated = False  # `use` is the device's rise, since the driver does not attribute it
         self.process_count: int | None = None
@@ -31,7 +44,8 @@ class DeviceWatch:
         self.last = Observation(Reading(error="it has not been read"))
         self.used = Series()  # the whole device's
         self._driver = driver
-        self._churn = False
+        self._churn = self._torn = self._restored = False
+        self._used_at_review: int | None = None
         self._running = False  # the last observation was of a live tree
         self._left_at_death = 0  # the rise above our floor, at the first look after the tree's death
 
@@ -48,46 +62,82 @@ class DeviceWatch:
         seen = [Observation(reading, neighbours=reading.entries or {}) for reading in good]
         level = sorted(seen, key=lambda one: one.unowned or 0)[len(seen) // 2].unowned
         watch = cls(driver, device.memory_id, Facts(device.label, level, level), Attribution(good[-1].entries or ()))
-        watch.last = seen[-1]
+        watch.last, watch.cuda_uuid = seen[-1], device.uuid
+        watch.exclusive = device.exclusive and not watch.last.reading.compute
+        watch.tracker = Tracker(None if level is None else Account(level, level), watch.last)
+        watch.cgroup = None if good[-1].cgroup is None else CgroupUse(good[-1].cgroup)
         watch.used.add(watch.last.reading.used)
         return watch
 
     @classmethod
     def restore(cls, driver: Driver, stored: DeviceBaseline) -> "DeviceWatch":
         watch = cls(driver, stored.uuid, copy.copy(stored.facts), Attribution(stored.earlier, stored.ours))
-        watch.leftovers = copy.copy(stored.leftovers)
+        watch.leftovers, watch.cgroup, watch.view = copy.copy(stored.leftovers), copy.copy(stored.cgroup), stored.view
+        watch.tracker, watch._restored = Tracker.restore(stored), True
+        watch.ground = stored.ground
         return watch
 
     def baseline(self) -> DeviceBaseline:
         earlier, ours = sorted(self.attribution.earlier), sorted(self.attribution.ours)
         facts, leftovers = copy.copy(self.facts), copy.copy(self.leftovers)
-        return DeviceBaseline(self.uuid, processes.boot_id(), facts, earlier, ours, leftovers)
+        rest = *self.tracker.stored(), copy.copy(self.cgroup), self.view, self.ground
+        return DeviceBaseline(self.uuid, processes.boot_id(), facts, earlier, ours, leftovers, *rest)
 
     @property
     def attributed(self) -> bool:
-        """Whether the driver was seen to say whose memory is whose."""
+        """Whether the stage's memory can be told from a running sibling's."""
+        if self.tracker.account:
+            return self.tracker.account.basis == "listed"
         return (self.facts.sized or self.attribution.works) and self.last.reading.entries is not None
 
     def sample(self, root: int) -> None:
-        """Look at the device while the tree below `root` runs."""
-        now = self.observe(root)
-        facts = self.facts
-        facts.listed |= bool(now.ours)
-        sized = bool(now.ours) and all(now.ours.values())
-        facts.sized |= sized
+        """Look at the device while the tree below `root` runs. Call `review` next."""
+        now, facts = self.observe(root), self.facts
         if facts.floor is not None and now.unlisted is not None and now.unlisted < facts.floor - TOLERANCE:
             levels = [self.observe(root).unlisted for _ in range(self._repeats() - 1)]
             if None not in levels:
                 self.lower_floor(max(now.unlisted, *filter(None, levels), 0))
+
+    def track(self, look: TreeLook, root: int | None) -> None:
+        """Enter the last observation in the account."""
+        now, account = self.last, self.tracker.account
+        # Beside a listed process that takes and frees memory all the time, a change must be read again and again.
+        doubtful = account and self._torn and now.reading.entries and now.unlisted != account.level
+        steady = not doubtful or all(self.observe(root).unlisted == now.unlisted for _ in range(self._repeats() - 1))
+        self.tracker.follow(now if steady else None, self.attribution.owners, look)
+        self.facts.listed |= bool(now.ours or self.tracker.unplaced.found_peak)
+        self.facts.sized |= bool(now.ours) and all(now.ours.values())
+        self.view = self._view(now)
+
+    def _view(self, now: Observation) -> View | None:
+        if self.attribution.by_experiment or self.tracker.unplaced.found_peak:
+            return View.HOST_PIDS
+        if now.ours:
+            return View.OWN if all(now.ours.values()) else View.NO_SIZES
+        if now.unknown and self.view in (None, View.NOTHING):
+            return View.HOST_PIDS if any(now.unknown.values()) else View.NO_SIZES
+        return self.view or (View.NOTHING if self.tracker.unplaced.pids else None)
+
+    def review(self) -> None:
+        """Work out the stage's use from the last observation."""
+        now, facts = self.last, self.facts
+        self._used_at_review = now.reading.used
+        sized = bool(now.ours) and all(now.ours.values())
+        all_placed = self.attribution.works if self.tracker.account is None else not self.tracker.unplaced.pids
         self.process_count = len(now.ours) or None
         self.most_processes = max(self.most_processes or 0, len(now.ours)) or None
         self.estimated = False
-        if sized or (self.attribution.works and not now.ours and now.reading.entries is not None):
+        if sized or (all_placed and not now.ours and now.reading.entries is not None):
             self.use = total(now.ours)
         elif now.unowned is not None and facts.floor is not None:
             self.use, self.estimated = max(0, now.unowned - facts.floor), True
         else:
             self.use = None
+
+    def holding(self) -> tuple[int, int] | None:
+        """The least that the stage is known to hold, and the device's use for which that is so."""
+        size, level = (self.said, self.said_at_level) if self.estimated else (self.use, self._used_at_review)
+        return (size, level) if size and level else None
 
     def lower_floor(self, level: int) -> None:
         if self.facts.floor is not None:
@@ -95,18 +145,33 @@ class DeviceWatch:
 
     def check(self) -> Judgement:
         """Judge the device now that the tree is dead."""
-        judgement = judge(self.facts, self.observe(None), self.leftovers)
+        judgement = self._judge_now()
         if total(self.last.neighbours):
             agreed = 1
             while judgement.verdict is Verdict.RELEASED and agreed < self._repeats():
-                judgement, agreed = judge(self.facts, self.observe(None), self.leftovers), agreed + 1
-        return judgement
+                judgement, agreed = self._judge_now(), agreed + 1
+        if judgement.clear:
+            return judgement
+        advice = self.view.advice if self.view else ""
+        return dataclasses.replace(judgement, advice=advice, restless=self.tracker.restless)
+
+    def _judge_now(self) -> Judgement:
+        self.observe(None)
+        self.track(TreeLook((), self.tracker.note_death()), None)
+        tracker = self.tracker
+        if tracker.account and self.last.unlisted not in (None, tracker.account.level):
+            return Judgement(Verdict.UNVERIFIED, f"the memory of {self.facts.label} changed during every reading")
+        evidence = Evidence(tracker.account, sorted(tracker.unplaced.suspects), self.cgroup, self._restored)
+        return judge(self.facts, self.last, self.leftovers, evidence)
 
     def observe(self, root: int | None) -> Observation:
         before, self.last = self.last, self.attribution.observe(self._driver.read(self.uuid), root)
         self.used.add(self.last.reading.used)
         moved = not before.reading.error and before.neighbours != self.last.neighbours
-        self._churn |= self.last.reading.torn or moved
+        self._torn |= self.last.reading.torn
+        self._churn |= self._torn or moved
+        if self.cgroup and (self.last.reading.cgroup or 0) > self.cgroup.start + TOLERANCE:
+            self.cgroup.counted_us = True
         just_died, self._running = self._running and root is None, root is not None
         if self.leftovers:
             self._follow_lag(self.leftovers, before, just_died)

@@ -15,6 +15,7 @@ from vacate_monitors import drivers, processes
 from vacate_monitors.drivers.readings import Reading
 from vacate_monitors.units import MiB
 from vacate_monitors.verdict import TOLERANCE
+from vacate_monitors.views import View
 
 from .frameworks import cuda
 from .preload import libraries
@@ -32,7 +33,15 @@ class Probe:
     rise: int | None  # of the device's total
     listed: bool
     size: int | None  # as the process list gives it
-    others_listed: bool
+    others_listed: bool  # an entry appeared with it
+    others_sized: bool = False
+    in_cgroup: bool = False  # the driver counted it as its cgroup's
+
+    @property
+    def view(self) -> View:
+        if self.size or self.others_sized:
+            return View.OWN if self.size else View.HOST_PIDS
+        return View.NO_SIZES if self.listed or self.others_listed else View.NOTHING
 
     @property
     def context(self) -> int:
@@ -51,7 +60,9 @@ def take_memory(memory_id: str) -> Probe:
     after = driver.read(memory_id)
     ours, newcomers = _our_sizes(after), (after.entries or {}).keys() - (before.entries or {}).keys()
     rise = None if after.used is None or before.used is None else after.used - before.used
-    return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers))
+    sized = any((after.entries or {})[one] for one in newcomers)
+    in_cgroup = before.cgroup is not None and (after.cgroup or 0) - before.cgroup >= PROBE_BYTES
+    return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers), sized, in_cgroup)
 
 
 def context_command(folder: Path) -> str:
@@ -71,6 +82,11 @@ def known_context(folder: Path, uuid: str) -> int | None:
     return None
 
 
+def note_context(folder: Path, uuid: str, size: int) -> None:
+    with contextlib.suppress(OSError):
+        (folder / f"{uuid}.json").write_bytes(msgspec.json.encode(_StoredContext(1, size)))
+
+
 def measure_context(folder: str, entry: str) -> None:
     """Runs inside the stage's tree, so its lease and its verdict cover this too."""
     os.environ["CUDA_VISIBLE_DEVICES"] = entry
@@ -83,8 +99,7 @@ def measure_context(folder: str, entry: str) -> None:
     _call("cuDevicePrimaryCtxRelease_v2", 0)
     size = next(iter(_our_sizes(during)), None) or _step(before, during, driver.read(device.memory_id))
     if size:
-        with contextlib.suppress(OSError):
-            Path(folder, f"{device.uuid}.json").write_bytes(msgspec.json.encode(_StoredContext(1, size)))
+        note_context(Path(folder), device.uuid, size)
     print(size)
 
 

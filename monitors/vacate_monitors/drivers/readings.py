@@ -47,3 +47,4 @@ class Reading:
     torn: bool = False  # memory moved during an earlier try at this reading
     compute: frozenset[int] = frozenset()  # the IDs that are CUDA processes, as opposed to graphics or MPS clients
     mps_clients: frozenset[int] = frozenset()
+    cgroup: int | None = None  # the use of the caller's cgroup, where the driver keeps that

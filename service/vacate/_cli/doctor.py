@@ -8,6 +8,7 @@ from vacate_monitors.drivers import visibility
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Verdict
+from vacate_monitors.views import View
 from vacate_stages.probe import PROBE_BYTES, Probe, take_memory
 
 from .._display.text import plain
@@ -19,6 +20,23 @@ from .._stage import stage
 from . import status, terminal
 
 _TRIAL_SECONDS = 20
+_BY_STEPS = "Verdicts follow the stage's own entries, so other programs may grow, shrink, come and go."
+_BLIND = (
+    "Verdicts rest on what a lone Python worker says that it holds. For a stage with child processes they rest on "
+    "the device's level, and another program that grows can cause its outputs to be withheld.",
+    "The frameworks' caps hold, but the watchdog stops only Python processes that say they are over the budget. "
+    "Peaks are the device's rise, or unknown beside other programs.",
+)
+_MEANINGS = {
+    View.OWN: (_BY_STEPS, "A stage's memory can be told from a neighbour's, so peaks and budgets are exact."),
+    View.HOST_PIDS: (
+        _BY_STEPS,
+        "Python processes find their entries by experiment, so their peaks and budgets are exact. For other programs "
+        "the watchdog cannot enforce a budget.",
+    ),
+    View.NO_SIZES: _BLIND,
+    View.NOTHING: _BLIND,
+}
 
 
 def command() -> None:
@@ -101,17 +119,8 @@ def _abilities(probe: Probe) -> list[str]:
         total = "The device's total did not rise by what was taken, so it proves nothing (or a neighbour freed memory)."
     else:
         total = "Can prove that the device's total returns to its baseline."
-    if probe.size:
-        return [total, "Can tell a stage's memory from a neighbour's, so peaks and budgets are exact."]
-    if probe.listed:
-        why = "the driver lists processes without their sizes, as in WSL"
-    elif probe.others_listed:
-        why = "the driver lists PIDs from another namespace, as in a container without the host's PID namespace"
-    else:
-        why = "the process list is empty or refused, as in many containers"
-    effect = "Peaks and budgets follow the device's rise, and a neighbour that grows can cause outputs to be withheld."
-    return [
-        total,
-        f"Cannot tell a stage's memory from a neighbour's: {why}.",
-        *([] if probe.rise is None else [effect]),
-    ]
+    view = probe.view
+    lines = [total, f"Here {view.description}.", *_MEANINGS[view]]
+    if probe.in_cgroup:
+        lines.append("The driver also gives this cgroup's own use, which proves release whatever other containers do.")
+    return lines if view is View.OWN else [*lines, f"{view.remedy}."]

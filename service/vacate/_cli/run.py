@@ -22,6 +22,7 @@ from .._errors import VacateError, WorkspaceError
 from .._graph import coordinator
 from .._graph.graph import Graph
 from .._nodes import Node
+from .._options import Options
 from .._report import FORMAT, SUMMARY_HEADINGS, Report, summary_of
 from .._stage import Stage
 from . import terminal
@@ -39,16 +40,28 @@ def command(
     ] = False,
     max_workers: Annotated[int | None, typer.Option(min=1, help="The most stages to run at once.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only the reports on stdout, as JSON.")] = False,
+    on_unreleased: Annotated[
+        str | None, typer.Option(metavar="raise|warn", help="For every stage: what to do if its memory stays in use.")
+    ] = None,
+    release_timeout: Annotated[
+        float | None, typer.Option(help="For every stage: seconds to wait for its memory.")
+    ] = None,
 ) -> None:
     """Run the pipeline in FILE: a node, a list or dict of nodes, or a function that returns one."""
+    given: dict[str, Any] = {"on_unreleased": on_unreleased, "release_timeout": release_timeout}
+    options = {name: value for name, value in given.items() if value is not None}
+    try:
+        Options().changed(options)
+    except ValueError as error:
+        stop(str(error))
     terminal.show_events_not_logs()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     progress, code, value = Progress(), 0, None
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-        pipeline = _load(target)
+        graph = _load(target, options)
         try:
             with contextlib.closing(progress):
-                value = coordinator.run(pipeline, workspace, resume, max_workers, progress.show).value
+                value = coordinator.run_graph(graph, workspace, resume, max_workers, progress.show).value
         except KeyboardInterrupt:
             say("vacate: interrupted")
             code = terminal.INTERRUPTED
@@ -77,7 +90,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _load(target: str) -> Any:
+def _load(target: str, options: dict[str, Any]) -> Graph:
     file, _, name = (target, "", "pipeline") if os.path.exists(target) or ":" not in target else target.rpartition(":")
     path = Path(file).absolute()
     if not path.is_file():
@@ -99,10 +112,9 @@ def _load(target: str) -> Any:
         say("".join(traceback.format_exception(type(error), error, frames and frames.tb_next)).rstrip())
         stop(f"{file} could not be loaded.")
     try:
-        Graph(pipeline)
+        return Graph(pipeline, options)
     except (TypeError, ValueError) as error:
         stop(f"{name!r} in {file} is not a pipeline: {error}")
-    return pipeline
 
 
 def _explain(error: Exception) -> None:

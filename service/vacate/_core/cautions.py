@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from vacate_monitors.units import format_size
+from vacate_monitors.views import View
 from vacate_monitors.watch import DeviceWatch
 from vacate_stages.messages import KilledProcess
 
@@ -16,6 +17,7 @@ from .release import Baseline
 from .spec import StageSpec
 
 _told_of_own_memory: set[int] = set()  # processes, since each is told once
+_told_of_budgets: set[int] = set()
 
 
 def callers_own_memory(place: Placement, baseline: Baseline) -> list[str]:
@@ -28,6 +30,17 @@ def callers_own_memory(place: Placement, baseline: Baseline) -> list[str]:
     return [
         f"the calling process itself holds {format_size(size) if size else 'memory'} of GPU memory on "
         f"{own[0].facts.label}, which no teardown can free. Move the code that uses the GPU into a stage."
+    ]
+
+
+def unenforced_budget(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[str]:
+    if not watches or os.getpid() in _told_of_budgets:
+        return []
+    _told_of_budgets.add(os.getpid())
+    return [
+        f"the watchdog cannot enforce gpu_memory for {spec.who} on {watches[0].facts.label}, since a rise there may be "
+        "another program's. The frameworks' caps still hold, and a Python process that says it is over the budget is "
+        f"still stopped. {(watches[0].view or View.NOTHING).advice}"
     ]
 
 

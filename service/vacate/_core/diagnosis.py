@@ -8,7 +8,7 @@ from vacate_stages.messages import Ended, Failure, Fallback
 from vacate_stages.transport import failures
 
 from .._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, VacateError, remedy_for
-from .monitor import Breach
+from .budgets import Breach
 from .spec import StageSpec
 
 _RETRY = "If that is a passing fault, set retries."
@@ -69,8 +69,8 @@ def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int 
 def of_breach(spec: StageSpec, breach: Breach) -> BaseException:
     where = "1 process" if breach.processes == 1 else f"{breach.processes} processes"
     where += f" on {breach.device}" if breach.device else ""
-    if breach.estimated:
-        where += " (the device's rise since the start, as this driver does not say whose memory is whose)"
+    if breach.basis:
+        where += f" ({breach.basis}, as this driver does not say whose memory is whose)"
     return MemoryLimitError(
         f"{spec.who} passed its {breach.option} budget of {format_size(breach.budget)}: it peaked at "
         f"{format_size(breach.peak)} in {where}. Raise {breach.option}, or use less at a time."

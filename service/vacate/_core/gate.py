@@ -95,7 +95,7 @@ class Gate:
         self._lenient, self._destination = on_unreleased == "warn", destination
 
     def lets_through(self, judgement: Judgement) -> bool:
-        return judgement.clear or self._lenient
+        return judgement.clear or judgement.waived or self._lenient
 
     @staticmethod
     def let_through_early(sealed: Sealed) -> Published:
@@ -139,8 +139,9 @@ class Gate:
         places = ", ".join(map(str, self._destination.withhold(sealed, report, baselines)))
         error = MemoryNotReleasedError(
             f"{unreleased}\nIts outputs were withheld{f' and kept in {places}' if places else ''}.\n"
-            f"Run `vacate status` to see what holds the memory, then {self._destination.next_step}. "
-            "on_unreleased='warn' hands outputs over regardless."
+            f"Run `vacate status` to see what holds the memory. Once it is free, {self._destination.next_step}. "
+            "If it is another program's, waiting will not help: on_unreleased='warn' (--on-unreleased warn) with "
+            "release_timeout=0 (--release-timeout 0) hands the outputs over regardless."
         )
         return _refused(report, Status.WITHHELD, error, unreleased)
 
@@ -161,10 +162,10 @@ def _describe(report: Report, judgement: Judgement) -> str:
     who = f"{'session' if report.kind == 'session' else 'stage'} {report.stage!r}"
     if judgement.verdict is Verdict.HELD:
         what = format_size(judgement.held) if judgement.held else "its GPU memory"
-        return (
-            f"{who} exited, but {what} was still held after {report.seconds.release or 0:.1f} s: {judgement.evidence}."
-        )
-    return f"{who} exited, but the release of its GPU memory could not be verified: {judgement.evidence}."
+        problem = f"{what} was still held after {report.seconds.release or 0:.1f} s"
+    else:
+        problem = "the release of its GPU memory could not be verified"
+    return f"{who} exited, but {problem}: {judgement.evidence}. {judgement.advice}".rstrip()
 
 
 def summary(error: BaseException) -> str:

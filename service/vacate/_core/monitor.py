@@ -7,32 +7,26 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from vacate_monitors.escapes import EscapeWatch
 from vacate_monitors.host import HostWatch
+from vacate_monitors.inquiry import Inquiry
 from vacate_monitors.sampler import Sampler
-from vacate_monitors.watch import DeviceWatch
+from vacate_monitors.verdict import TOLERANCE
 from vacate_stages.messages import KilledProcess, Leaving
 from vacate_stages.process.tree import ProcessTree
 
 from .._leases.lease import Lease, Siblings
 from .._options import Options
+from .budgets import Breach, GpuBudgets
 from .cancel import Cancel, Level
 from .release import Baseline
 
-
-@dataclass(frozen=True)
-class Breach:
-    option: str
-    budget: int
-    peak: int
-    processes: int
-    device: str | None = None  # its label
-    estimated: bool = False  # the peak is the device's rise
+_GLANCE_SECONDS = 0.001
+_LEAVING_SECONDS = 5.0
 
 
 class Monitor:
@@ -44,21 +38,20 @@ class Monitor:
         baseline: Baseline,
         siblings: Siblings,
         escapes: EscapeWatch,
+        inquiry: Inquiry,
         cancel: Cancel,
     ) -> None:
         size = options.host_memory
         self._host_budget = size.of(psutil.virtual_memory().total if size.is_share else 0) if size else None
         host = HostWatch(tree.pids.worker, self._host_budget)
-        self.sampler = Sampler(tree.pids.supervisor, baseline.watches, host, escapes)
+        self.sampler = Sampler(tree.pids.supervisor, tree.pids.worker, baseline.watches, host, escapes, inquiry)
         self.breach: Breach | None = None
         self.failure: Exception | None = None  # of the monitoring itself
         self.stopped_at: float | None = None  # when it had the tree ended
-        self._tree, self._lease, self._baseline, self._siblings, self._cancel = tree, lease, baseline, siblings, cancel
-        self._exact: dict[str, int] = {}
-        self._estimated: dict[str, int] = {}
-        self._shared: set[str] = set()  # devices whose rise may be partly another stage's
+        self.budgets = GpuBudgets(lease.budgets if lease else {}, siblings, self.sampler)
+        self._tree, self._lease, self._baseline, self._cancel = tree, lease, baseline, cancel
         self._saw_the_end = False
-        self._looking, self._over = threading.Lock(), threading.Event()
+        self._looking, self._over, self._wake = threading.Lock(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
 
     def start(self) -> None:
@@ -72,18 +65,36 @@ class Monitor:
             self.start()
         return left if self._thread.ident is None and left > 0 else longest
 
+    def note_spawning(self) -> None:
+        self.sampler.note_spawning()
+        if self.sampler.restless:
+            self.start()
+            self._wake.set()
+
     def look_last(self, leaving: Leaving) -> None:
         """Sample once more, while the worker waits to be let go."""
         self._over.set()
+        self._wake.set()
         with self._looking:
+            self._baseline.expect_siblings()
             self.sampler.sample_last(leaving.loaded_cuda, leaving.contexts)
             self._saw_the_end = True
             # A worker that never touched a GPU has changed nothing that the lease file says.
-            self._review(tell_others=any(watch.facts.may_use_gpu for watch in self.sampler.gpus))
+            self._review(tell_others=any(watch.facts.may_use_gpu for watch in self.sampler.gpus), urgent=True)
+            if any(watch.tracker.account and watch.tracker.account.level > TOLERANCE for watch in self.sampler.gpus):
+                self.sampler.glance()  # for what the worker may have added
+
+    def see_it_leave(self) -> None:
+        """Beside a stranger that moves, read all the time, so that the fall at the worker's death stands alone."""
+        until = time.monotonic() + _LEAVING_SECONDS
+        while self.sampler.restless and not self._tree.ended and time.monotonic() < until:
+            self.sampler.glance()
+            self._tree.listen(_GLANCE_SECONDS)
 
     def stop(self) -> None:
         """Call it once the tree is dead."""
         self._over.set()
+        self._wake.set()
         if self._thread.ident is not None:
             self._thread.join()
         if not self._saw_the_end or len(self.sampler.tree) > 1:
@@ -93,18 +104,23 @@ class Monitor:
     def look_now(self) -> bool:
         """Sample out of turn. Says whether the tree may run on."""
         with self._looking:
-            return self._over.is_set() or self._look()
+            return self._over.is_set() or self._look(urgent=True)
 
     def _run(self) -> None:
-        while not self._over.wait(self.sampler.due - time.monotonic()):
+        while not self._over.is_set():
+            self._wake.wait(min(self.sampler.due - time.monotonic(), self.sampler.seconds_to_next_glance()))
+            self._wake.clear()
             with self._looking:
-                if self._over.is_set() or not self._look():
+                if self._over.is_set() or not self._look(urgent=False):
                     return
 
-    def _look(self) -> bool:
+    def _look(self, *, urgent: bool) -> bool:
         try:
-            self.sampler.sample()
-            self._review(tell_others=True)
+            if urgent or time.monotonic() >= self.sampler.due:
+                self.sampler.sample(urgent=urgent)
+                self._review(tell_others=True, urgent=urgent)
+            else:
+                self.sampler.glance()
         except Exception as error:  # a stage that cannot be watched must not run on
             self.failure = error
         if self.stopped_at is None and (self.breach or self.failure or self._cancel.level >= Level.STOP):
@@ -118,46 +134,24 @@ class Monitor:
             if watch not in self._baseline.watches:
                 self._baseline.add(watch)
 
-    def _review(self, *, tell_others: bool) -> None:
+    def _review(self, *, tell_others: bool, urgent: bool) -> None:
         self._tree.known = self.sampler.tree
         self._adopt_escapes()
+        for watch in self._baseline.watches:
+            self.breach = self.budgets.review(watch, urgent=urgent) or self.breach
         if self._lease and tell_others:
             self._lease.update(self._baseline.watches)
-        for watch in self._baseline.watches:
-            self._review_gpu(watch)
         host = self.sampler.host
         if self._host_budget and host.peak and host.peak > self._host_budget:
             self.breach = self.breach or Breach("host_memory", self._host_budget, host.peak, host.processes_at_peak)
 
-    def _review_gpu(self, watch: DeviceWatch) -> None:
-        uuid, use = watch.uuid, watch.use
-        if use is None or (watch.estimated and not watch.facts.may_use_gpu):
-            return
-        if watch.estimated and (uuid in self._shared or self._siblings.on([uuid]) != []):  # unknown is not none
-            self._shared.add(uuid)
-            return
-        peaks = self._estimated if watch.estimated else self._exact
-        peaks[uuid] = max(peaks.get(uuid, 0), use)
-        if self._lease and (budget := self._lease.budgets.get(uuid)) and use > budget:
-            count = watch.process_count or len(self.sampler.tree)
-            self.breach = self.breach or Breach("gpu_memory", budget, use, count, watch.facts.label, watch.estimated)
-
     def gpu_peak(self) -> int | None:
         """The most that the tree was seen to hold on any one device."""
-        peaks = [self._peak_on(watch) for watch in self._baseline.watches]
+        peaks = [self.budgets.peak_on(watch) for watch in self._baseline.watches]
         if not peaks or None in peaks:
             return None
         peak = max(filter(None, peaks), default=0)
         return peak if peak or self._saw_the_end else None
-
-    def _peak_on(self, watch: DeviceWatch) -> int | None:
-        if watch.facts.sized:
-            return self._exact.get(watch.uuid)
-        if watch.facts.loaded_cuda is False and not watch.facts.listed:
-            return 0
-        if watch.use is None or watch.uuid in self._shared:
-            return None
-        return (self._estimated if watch.estimated else self._exact).get(watch.uuid)
 
     def children_at_the_end(self) -> list[KilledProcess]:
         alive = self.sampler.tree if self._saw_the_end else ()

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.escapes import EscapeWatch
+from vacate_monitors.inquiry import Inquiry
 from vacate_stages import probe
 from vacate_stages.limits import environment
 from vacate_stages.limits.caps import Cap
+from vacate_stages.process.asking import Witnesses
 
 from .._errors import WorkspaceError
 from .._leases import devices, runtime
@@ -57,9 +60,7 @@ class Placement:
             return environment.for_stage(base, environment.Limits(None if self.choice.problem else []))
         limits = environment.Limits(self.names)
         if capped and self.budgets:
-            folder = runtime.folder() / "contexts"
-            with contextlib.suppress(WorkspaceError):  # then each stage measures its context again
-                runtime.subfolder(folder.name)
+            folder = _contexts_folder()
             caps = {
                 name: Cap(self.budgets[device.memory_id], capacity(device), probe.known_context(folder, device.uuid))
                 for name, device in zip(self.names, self.devices, strict=True)
@@ -72,6 +73,16 @@ class Placement:
         given = {uuid for device in self.devices for uuid in (device.uuid, device.memory_id)}
         return EscapeWatch(caller.driver, root, given, self.names, lambda uuid: self.siblings.on([uuid]) != [])
 
+    def inquiry(self, caller: Caller, root: int) -> Inquiry:
+        return Inquiry(caller.driver, Witnesses(_contexts_folder), root)
+
     def release(self, *, verified: bool = True) -> None:
         if self.lease:
             self.lease.release(verified=verified)
+
+
+def _contexts_folder() -> Path:
+    folder = runtime.folder() / "contexts"
+    with contextlib.suppress(WorkspaceError):  # then each stage measures its context again
+        runtime.subfolder(folder.name)
+    return folder

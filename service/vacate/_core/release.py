@@ -9,7 +9,7 @@ from vacate_monitors import processes, verdict
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.drivers import Driver
 from vacate_monitors.drivers.readings import Device
-from vacate_monitors.verdict import Judgement, Verdict
+from vacate_monitors.verdict import TOLERANCE, Judgement, Verdict
 from vacate_monitors.watch import DeviceWatch
 
 from .._events import Notice
@@ -17,11 +17,13 @@ from .._leases import leftovers
 from .._leases.lease import Siblings
 from .._leases.markers import Markers
 from .._leases.records import Record
-from . import pins
+from . import siblings_word
 from .cancel import Cancel, Level
 
-_SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.05
-_POLL_SHARE = 0.02  # of the time waited so far
+# The shortest pause, and its share of the time waited so far. Two changes within one pause are taken for one.
+_USUAL_POLL, _RESTLESS_POLL = (0.005, 0.02), (0.0005, 0.0002)
+_LONGEST_POLL = 0.05
+_SIBLINGS_GRACE_SECONDS = 3.0
 _BEFORE_BLAMING_WARM_SECONDS = 1.0  # most memory that lags is back by then
 
 
@@ -36,24 +38,20 @@ def await_release(
     notice: Notice | None = None,
     on_wait: Callable[[], None] = lambda: None,
 ) -> Judgement:
-    """Check until the memory is back, or until it has stayed for `timeout` seconds with nobody else to blame."""
-    began = clock_from = time.monotonic()
+    """Check until the memory is back, or has stayed for `timeout` seconds. A sibling gets a moment more to speak."""
+    began = time.monotonic()
     while not (judgement := baseline.check()).clear and not judgement.final:
         on_wait()
-        now = time.monotonic()
-        if judgement.waits_for:
-            clock_from = now
-            news = f"waiting for {judgement.waits_for} to end, as this driver cannot tell them apart"
-        elif now - clock_from >= timeout:
+        waited = time.monotonic() - began
+        if waited >= timeout + _SIBLINGS_GRACE_SECONDS * bool(judgement.waits_for):
             break
-        else:
-            advice = " (Ctrl-C again to stop waiting)" if cancel and cancel.interruption else ""
-            news = f"waiting up to {timeout:g} s for its GPU memory: {judgement.evidence}{advice}"
         if cancel and cancel.level is Level.HURRY:
             break
         if notice:
-            notice.waiting(news)
-        time.sleep(min(max(_SHORTEST_POLL, _POLL_SHARE * (now - began)), _LONGEST_POLL))
+            advice = " (Ctrl-C again to stop waiting)" if cancel and cancel.interruption else ""
+            notice.waiting(f"waiting up to {timeout:g} s for its GPU memory: {judgement.evidence}{advice}")
+        shortest, share = _RESTLESS_POLL if judgement.restless else _USUAL_POLL
+        time.sleep(min(max(shortest, share * waited), _LONGEST_POLL))
     return judgement
 
 
@@ -76,6 +74,8 @@ class Baseline:
         self._siblings_floors: dict[tuple[str, str], int] = {}  # by lease and device, of those that were there first
         self._judgements: list[Judgement] = []
         self._first_check: float | None = None
+        self._restored = False
+        self._fell_at_once: set[str] = set()  # devices whose use fell, as the worker died, by all that it said it held
         self.markers: Markers | None = None  # where another process may leave the verdict
 
     @classmethod
@@ -93,6 +93,7 @@ class Baseline:
     def restore(cls, driver: Driver, stored: Iterable[DeviceBaseline], siblings: Siblings | None) -> "Baseline":
         """Those from before the machine's last restart are left out, since no memory outlives that."""
         baseline = cls(siblings)
+        baseline._restored = True
         baseline.watches = [DeviceWatch.restore(driver, one) for one in stored if one.boot == processes.boot_id()]
         return baseline
 
@@ -105,10 +106,23 @@ class Baseline:
             for theirs in sibling.baselines:
                 if theirs.uuid == watch.uuid and theirs.facts.floor is not None:
                     self._siblings_floors[sibling.id, watch.uuid] = theirs.facts.floor
+                    watch.ground = min(
+                        theirs.facts.floor if theirs.ground is None else theirs.ground, watch.ground or 0
+                    )
                     if _may_be_lagging(sibling, watch):  # then its memory is in our baseline, and will leave it
                         watch.lower_floor(theirs.facts.floor)
         if watch.facts.start is not None:
             watch.leftovers = leftovers.on(watch.uuid, watch.facts.start)
+        if watch.leftovers and watch.tracker.account:
+            watch.tracker.account.expect(watch.leftovers.amounts)
+
+    def expect_siblings(self) -> None:
+        """Just before the stage ends. A sibling in another container is not listed, and may end in the same instant."""
+        for watch in self.watches:
+            account, listed = watch.tracker.account, watch.last.reading.entries or {}
+            if account and account.basis == "listed" and account.level > TOLERANCE:
+                sizes = (one.holds.get(watch.uuid, (0, 0))[0] for one in self._running_on([watch]) or ())
+                account.expect([size for size in sizes if size and size not in listed.values()])
 
     def check(self) -> Judgement:
         """Judge every device, now that the stage's processes are dead."""
@@ -117,25 +131,36 @@ class Baseline:
         if self.markers and (others := self.markers.verdict()):  # the device may be in use again by now
             self._judgements = []
             return others
-        self._first_check = self._first_check or time.monotonic()
+        first, self._first_check = self._first_check is None, self._first_check or time.monotonic()
         self._discount_ended_siblings()
         self._judgements = [watch.check() for watch in self.watches]
+        if first:
+            self._fell_at_once = {watch.uuid for watch in self.watches if siblings_word.fell_by_its_word(watch)}
+        readable = [watch for watch, _ in self._pending() if not watch.last.reading.error]
+        running = self._running_on(readable)
+        if running:
+            pairs = zip(self.watches, self._judgements, strict=True)
+            self._judgements = [one if one.clear else self._beside(watch, running) or one for watch, one in pairs]
         judgement = verdict.combine(self._judgements)
         # Where memory cannot be attributed, a running sibling's looks like our leak.
-        doubtful = [watch for watch, _ in self._pending() if not watch.attributed and not watch.last.reading.error]
-        running = self._running_on(doubtful)
-        if running is None:
+        doubtful = {watch.uuid for watch, _ in self._pending() if watch in readable and not watch.attributed}
+        if doubtful and running is None:
             evidence = f"{judgement.evidence}, but the leases cannot be read, so it may be another stage's"
-            return Judgement(Verdict.UNVERIFIED, evidence)
-        if not running:
+            return Judgement(Verdict.UNVERIFIED, evidence, advice=judgement.advice)
+        if not (blamed := [one for one in running or () if doubtful.intersection(one.devices)]):
             return judgement
-        for warm in (one for one in running if one.kind == "warm"):  # it might stay for good
+        for warm in (one for one in blamed if one.kind == "warm"):
             if self._siblings and time.monotonic() - self._first_check > _BEFORE_BLAMING_WARM_SECONDS:
                 self._siblings.ask_to_leave(warm)
-        pinned = pins.pinned()
-        if awaited := [one for one in running if one.id not in pinned]:
-            return dataclasses.replace(judgement, waits_for=awaited[0].describe())
-        return Judgement(Verdict.UNVERIFIED, f"{judgement.evidence}, but it may be that of {running[0].describe()}")
+        sibling = blamed[0].describe()
+        evidence = f"{judgement.evidence}, but it may be that of {sibling}, as this driver cannot tell them apart"
+        return dataclasses.replace(
+            judgement, verdict=Verdict.UNVERIFIED, evidence=evidence, held=None, waits_for=sibling
+        )
+
+    def _beside(self, watch: DeviceWatch, running: Sequence[Record]) -> Judgement | None:
+        earlier = {one.id for one in running if self._restored or (one.id, watch.uuid) in self._siblings_floors}
+        return siblings_word.judge(watch, running, earlier, fell_at_once=watch.uuid in self._fell_at_once)
 
     def remember_leftovers(self) -> None:
         """Call it on giving up, before the lease ends, so that no later stage takes this memory for its own."""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,7 +72,10 @@ class Session:
         self._spec, self._caller, self._place, self._tree = spec, caller, place, tree
         self._baseline, self._phases, self._output_dir = baseline, phases, output_dir
         self._escapes = place.watch_for_escapes(caller, tree.pids.supervisor)
-        self._monitor = Monitor(tree, spec.options, place.lease, baseline, place.siblings, self._escapes, caller.cancel)
+        inquiry = place.inquiry(caller, tree.pids.supervisor)
+        self._monitor = Monitor(
+            tree, spec.options, place.lease, baseline, place.siblings, self._escapes, inquiry, caller.cancel
+        )
         self._warnings = cautions.callers_own_memory(place, baseline)
         self._error: BaseException | None = None
         self._unanswered: collections.deque[_Sent] = collections.deque()
@@ -119,12 +122,16 @@ class Session:
             descriptors=spec.descriptors,
             before_relaying=self._monitor.start,
             on_progress=functools.partial(self._caller.emit, EventKind.PROGRESS),
-            on_spawning=self._escapes.prepare,
+            on_spawning=self._on_spawning,
             on_growth=self._monitor.look_now,
             keep_warm=KeepWarm(idle, str(markers.asked) if markers else None) if idle else None,
             ended=str(markers.ended) if markers else None,
         )
         self._tree.start(setup)
+
+    def _on_spawning(self, go_on: Callable[[], None]) -> None:
+        self._monitor.note_spawning()
+        self._escapes.prepare(go_on)
 
     def submit(self, job: Job) -> Sealed | BaseException | None:
         self.send(job)
@@ -227,6 +234,7 @@ class Session:
         capacities = {device.memory_id: device.capacity for device in self._place.devices}
         timeline = self._monitor.timeline(self._phases.began, capacities)
         warnings = self._warnings + cautions.escapes(self._spec, self._monitor.sampler.escaped_to)
+        warnings += cautions.unenforced_budget(self._spec, self._monitor.budgets.unenforced(self._baseline.watches))
         last_job = self._tree.leaving and self._tree.leaving.last_job
         sealed = _sealed(self._unanswered[0], last_job) if last_job and error is None else None
         self._calls += sealed is not None
@@ -255,6 +263,7 @@ class Session:
                         self._spec, self._monitor.children_at_the_end(), self._output_dir
                     )
                     tree.let_leave()
+                    self._monitor.see_it_leave()
                 tree.wait_until_dead(politely=True)
         for step in (tree.wait_until_dead, self._monitor.stop, tree.close):
             with self._noting_errors():

@@ -68,7 +68,16 @@ def run(
         raise ValueError(f"max_workers must be a whole number from 1 up, or None, not {max_workers!r}")
     if on_event is not None and not callable(on_event):
         raise TypeError(f"on_event must be a function that takes an Event, not {on_event!r}")
-    graph = Graph(node)
+    return run_graph(Graph(node), workspace, resume, max_workers, on_event)
+
+
+def run_graph(
+    graph: Graph,
+    workspace: str | os.PathLike[str],
+    resume: bool,
+    max_workers: int | None,
+    on_event: Callable[[Event], object] | None,
+) -> Result[Any]:
     finals = sorted({graph.steps[final].name for final in graph.finals})
     journal = Journal(place := Workspace(workspace), finals)
     with contextlib.closing(Run(place, journal.folder)) as claims:
@@ -79,7 +88,7 @@ def run(
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
         coordinator.run()
-        return Result(with_values(node, functools.cache(tasks.value_of)), list(coordinator.reports.values()))
+        return Result(with_values(graph.target, functools.cache(tasks.value_of)), list(coordinator.reports.values()))
 
 
 class _Coordinator:

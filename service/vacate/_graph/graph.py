@@ -7,7 +7,7 @@ import collections
 import copy
 import gc
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,14 +23,11 @@ _SCALARS = frozenset({int, float, complex, bool, type(None)})
 @dataclass(eq=False, slots=True)
 class Step:
     node: Node[Any]
+    call: BoundCall
     inputs: list["Step"]
     index: int
     slot: str  # the stage's name, and which of the nodes of that name this is
     consumers: list["Step"] = field(default_factory=list, repr=False)
-
-    @property
-    def call(self) -> BoundCall:
-        return call_of(self.node)
 
     @property
     def name(self) -> str:
@@ -41,7 +38,9 @@ class Step:
 
 
 class Graph:
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, options: Mapping[str, Any] | None = None) -> None:
+        """`options` replace those of every stage."""
+        self.target, self._options = target, options
         self.steps: dict[Node[Any], Step] = {}  # each after its inputs
         self.shared: dict[int, Any] = {}  # by id, the constants that several nodes use
         self._first_user: dict[int, object] = {}
@@ -83,8 +82,10 @@ class Graph:
                 enter(following)
                 continue
             del path[node := stack.pop()]
-            name = call_of(node).spec.name
-            step = Step(node, [self.steps[one] for one in inputs], len(self.steps), f"{name}#{self._named[name]}")
+            call = call_of(node)
+            name = call.spec.name
+            call = call._replace(spec=call.spec.with_options(**self._options)) if self._options else call
+            step = Step(node, call, [self.steps[one] for one in inputs], len(self.steps), f"{name}#{self._named[name]}")
             self._named[name] += 1
             self.steps[node] = step
             for source in step.inputs:

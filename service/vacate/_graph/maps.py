@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Verdict
 from vacate_stages.messages import VALUE_FILE
@@ -25,9 +27,9 @@ from .._core.spec import Caller, StageSpec
 from .._maps import check_iterables
 from .._report import Report, Status, report_from_dict
 from .._store import items
-from .._store.workspace import FORMAT, Manifest
+from .._store.workspace import FORMAT, MAP_FILE, Manifest
 from .keys import Key, Keys
-from .shelves import Shelves, can_be_judged, reuse, verified_again
+from .shelves import Shelves, as_published, can_be_judged, reuse, verified_again
 
 _POLL_SECONDS = 0.02
 
@@ -50,7 +52,7 @@ class MapTask:
                     return lifecycle.through_gate(Gate(spec.options.on_unreleased, results), held)
                 request = dataclasses.replace(self.request, keep_open=(results.log.lock.fd,))
                 outcome = mapping.Run(spec, request, self.options, results, results, caller).take(iterables)
-                return reuse(spec, results.same, results.shelves(), caller) if results.same else outcome
+                return reuse(as_published(spec), results.same, results.shelves(), caller) if results.same else outcome
             finally:
                 if not (results.computed or results.shelved or os.path.isdir(self.request.output_dir)):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -80,7 +82,8 @@ class _RememberedResults(Results):
         self._refers = set(shelves.key.refers)
         self._unfinished: dict[int, bytes | None] = {}  # the keys of the items that are being computed
         self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
-        self._used: dict[int, Ending] = {}
+        self._used: dict[tuple[Path, int], Ending] = {}  # by attempt and worker
+        self._origins = 0
         self._all_recalled = True
 
     def find_earlier(self, spec: StageSpec, caller: Caller) -> Ending | None:
@@ -97,7 +100,7 @@ class _RememberedResults(Results):
                 earlier, lines = _Earlier(folder, {}), list(items.lines_in(folder))
                 useful = {line.worker for line in lines}
                 for note in items.workers_in(folder).values():
-                    if note.worker in useful and not (superseded and note.baselines):
+                    if note.worker in useful and (note.waived or not (superseded and note.baselines)):
                         if (ending := _ending_of(note, folder, spec, caller)) and not gate.lets_through(
                             ending.judgement
                         ):
@@ -139,8 +142,14 @@ class _RememberedResults(Results):
         if line.offset + line.length > size:
             return False
         self.place(index, number, (line.offset, line.length))
-        self._used[id(earlier.endings[line.worker])] = earlier.endings[line.worker]
+        self._used[earlier.folder, line.worker] = earlier.endings[line.worker]
+        self._note_origin(index, earlier.folder, line.index)
         return True
+
+    def _note_origin(self, index: int, attempt: Path, index_there: int) -> None:
+        origin = hashlib.blake2b(f"{index} {attempt.name} {index_there}".encode(), digest_size=7)
+        with self._lock:
+            self._origins ^= int.from_bytes(origin.digest())
 
     def _refer_to(self, attempts: set[str]) -> None:
         if new := attempts - self._refers:
@@ -156,6 +165,7 @@ class _RememberedResults(Results):
 
     def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
         self.place(index, number, location)
+        self._note_origin(index, self.folder, index)
         self.computed = True
         if key := self._unfinished.pop(index):
             self.log.add(
@@ -173,15 +183,20 @@ class _RememberedResults(Results):
     def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
         workspace, shelves = self._run.workspace, self.shelves()
         workspace.manifest_path("withheld", self._shelves.key.id).unlink(missing_ok=True)
+        for folder in {self.folder, *(folder for folder, _ in self._used)} if baselines else ():
+            for note in items.workers_in(folder).values():
+                if note.baselines and (folder == self.folder or (folder, note.worker) in self._used):
+                    items.note_worker(folder, msgspec.structs.replace(note, waived=True))
         # Keeping the earlier result keeps the keys of the stages that depend on it.
         if self._all_recalled and (
             same := workspace.read(workspace.manifest_path("published", shelves.key.id), Manifest)
         ):
             self._run.claim([same.attempt])
-            if workspace.is_whole(same):
+            header = workspace.read(workspace.folder(same.attempt) / MAP_FILE, items.Header)
+            if header and header.origins == self._origins and workspace.is_whole(same):
                 self.same = same
                 return
-        self.log.finish()
+        self.log.finish(self._origins)
         shelves.publish(sealed, report, baselines)
         self.shelved = True
 
@@ -211,9 +226,10 @@ def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, caller: Ca
             devices=devices,
             kind="map",
         )
+    spec = as_published(spec) if note.waived else spec
     if note.spoiled or not can_be_judged(report, note.baselines, spec.options, caller.driver):
         return None
     ending = verified_again(spec, report, note.baselines, caller)
     if note.baselines and ending.judgement.clear:
         items.note_worker(folder, items.WorkerNote(note.worker, [], ending.report.to_dict()))
-    return ending
+    return dataclasses.replace(ending, judgement=dataclasses.replace(ending.judgement, waived=note.waived))

@@ -48,6 +48,11 @@ class Shelves:
         workspace.shelve(shelf, Manifest(FORMAT, *fields))
 
 
+def as_published(spec: StageSpec) -> StageSpec:
+    """What was once published is never withheld again, whatever its verdict was, and is not waited for."""
+    return spec.with_options(on_unreleased="warn", release_timeout=0)
+
+
 def reuse(spec: StageSpec, manifest: Manifest, shelves: Shelves, caller: Caller) -> Outcome:
     ending = verified_again(spec, report_from_dict(manifest.report), manifest.baselines, caller)
     sealed = Sealed(str(shelves.run.workspace.folder(manifest.attempt) / VALUE_FILE))
@@ -78,8 +83,10 @@ def verified_again(spec: StageSpec, earlier: Report, baselines: list[DeviceBasel
 
 
 def can_be_judged(report: Report, baselines: Baselines, options: Options, driver: drivers.Driver) -> bool:
+    if options.on_unreleased == "warn":
+        return True
     if not baselines:
-        return report.verdict in (Verdict.RELEASED, Verdict.NO_GPU) or options.on_unreleased == "warn"
+        return report.verdict in (Verdict.RELEASED, Verdict.NO_GPU)
     inventory = driver.inventory()
     broken = inventory.problem or any(device.problem for device in inventory.devices)
     here = {device.uuid for device in inventory.devices}

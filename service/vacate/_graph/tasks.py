@@ -27,7 +27,7 @@ from .constants import Constants
 from .graph import Graph, Step, with_values
 from .keys import Key, Keys
 from .maps import MapTask
-from .shelves import Shelves, can_be_judged, reuse
+from .shelves import Shelves, as_published, can_be_judged, reuse
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,10 @@ class Tasks:
         shelves, note = Shelves(self._run, step.slot, key), ""
         if self._resume:
             stored = self._find(step, key)
-            if isinstance(stored, Manifest):
-                log.info("vacate: stage %r is reused from %s", step.name, self._workspace.folder(stored.attempt))
-                return Task(
-                    stored.attempt, "reusing its stored result", functools.partial(reuse, spec, stored, shelves)
-                )
+            if not isinstance(stored, str):
+                attempt = stored[1].attempt
+                log.info("vacate: stage %r is reused from %s", step.name, self._workspace.folder(attempt))
+                return Task(attempt, "reusing its stored result", functools.partial(reuse, *stored, shelves))
             note = f"not reused: {stored}"
             level = logging.WARNING if step.slot in self._earlier else logging.INFO
             log.log(level, "vacate: stage %r is %s", step.name, note, extra=ALSO_AN_EVENT)
@@ -72,7 +71,9 @@ class Tasks:
         shared: list[Node[Any]] = []
         with_values([one for one in kwargs.values() if not self._graph.is_constant(one)], shared.append)
         sources = [self._graph.steps[node] for node in dict.fromkeys(shared)]
-        key = self._key(dataclasses.replace(step, node=Node(BoundCall(spec, (), kwargs)), inputs=sources))
+        key = self._key(
+            dataclasses.replace(step, node=Node(call := BoundCall(spec, (), kwargs)), call=call, inputs=sources)
+        )
         key = key.for_map(step.slot)
         note, earlier = "", self._earlier.get(step.slot, key.parts)
         if self._resume and (key.doubt or earlier != key.parts):
@@ -107,20 +108,21 @@ class Tasks:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _find(self, step: Step, key: Key) -> Manifest | str:
-        """The stored result, or the reason why there is none."""
+    def _find(self, step: Step, key: Key) -> tuple[StageSpec, Manifest] | str:
+        """The stored result with the spec to judge it by, or the reason why there is none."""
         reason = key.why_not(self._earlier.get(step.slot, key.parts))
         for shelf in SHELVES:
             if manifest := self._workspace.read(self._workspace.manifest_path(shelf, key.id), Manifest):
                 self._run.claim([manifest.attempt, *key.refers])
+                spec = as_published(step.call.spec) if shelf == "published" else step.call.spec
                 if not self._workspace.is_whole(manifest):
                     reason = "its stored outputs are missing, changed or moved"
                 elif not can_be_judged(
-                    report_from_dict(manifest.report), manifest.baselines, step.call.spec.options, self.driver
+                    report_from_dict(manifest.report), manifest.baselines, spec.options, self.driver
                 ):
                     reason = "its release was never verified, and cannot be now"
                 else:
-                    return manifest
+                    return spec, manifest
         return reason
 
     def _write_request(self, step: Step, call: Call, folder: Path) -> Request:

@@ -127,12 +127,13 @@ class Lease:
             {watch.uuid: watch.use or 0 for watch in watches if watch.estimated and watch.facts.may_use_gpu},
             {watch.uuid: None if verifying else watch.use for watch in watches},
             [watch.baseline() for watch in watches],
+            {watch.uuid: holding for watch in watches if not verifying and (holding := watch.holding())},
         )
         if verifying and self.markers:
             self.markers.show_attention()
         with self._lock:
-            if state != (me.state, me.listed, me.estimates, me.use, me.baselines):
-                me.state, me.listed, me.estimates, me.use, me.baselines = state
+            if state != (me.state, me.listed, me.estimates, me.use, me.baselines, me.holds):
+                me.state, me.listed, me.estimates, me.use, me.baselines, me.holds = state
                 self._write()
 
     def _keep_up(self) -> None:

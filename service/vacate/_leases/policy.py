@@ -189,7 +189,10 @@ def _uses(holders: Sequence[Record], family: Family, uuid: str, reading: Reading
     uses = []
     for holder in holders:
         ids = {listed for one in family.with_descendants(holder) for listed in one.listed.get(uuid, ())}
-        uses.append(sum((reading.entries or {}).get(listed) or 0 for listed in ids))
+        seen = sum((reading.entries or {}).get(listed) or 0 for listed in ids)
+        # The driver lists no process of another container, but its holder says what it saw.
+        told = holder.holds.get(uuid, (0, 0))[0] if ids and not (seen or holder.leaving) else 0
+        uses.append(seen or told)
     # Each estimate is the whole device's rise since that lease began, so the largest contains the others.
     rise = max((one.estimates.get(uuid, 0) for each in holders for one in family.with_descendants(each)), default=0)
     for at, holder in enumerate(holders):

@@ -36,6 +36,7 @@ class Record(msgspec.Struct, dict=True, eq=False):
     optional: bool = False  # a map's extra worker, which waits for room and stands in nobody's way
     pinned: list[str] = []  # leases that cannot end while this request waits
     release_timeout: float | None = None
+    holds: dict[str, tuple[int, int]] = {}  # the least that it holds, and the device's use for which that is so
 
     # Found by the reader, and not stored:
     alive = True

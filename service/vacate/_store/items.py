@@ -41,6 +41,7 @@ class Header(msgspec.Struct):
     key: str  # of all but the items
     began: float
     finished: bool = False
+    origins: int | None = None  # once finished: a digest of where each of its values was computed
 
 
 class WorkerNote(msgspec.Struct):
@@ -50,6 +51,7 @@ class WorkerNote(msgspec.Struct):
     baselines: list[DeviceBaseline]  # what has yet to be verified
     report: dict[str, Any] | None = None  # None until it has a verdict
     spoiled: bool = False
+    waived: bool = False  # its items were published although its memory was not verified
 
     def __post_init__(self) -> None:
         if self.report is not None:
@@ -70,8 +72,8 @@ class ItemLog:
     def add(self, line: Line) -> None:
         os.write(self._items.fd, _LINE.pack(*line))
 
-    def finish(self) -> None:
-        write_json(self._folder / MAP_FILE, msgspec.structs.replace(self._header, finished=True))
+    def finish(self, origins: int) -> None:
+        write_json(self._folder / MAP_FILE, msgspec.structs.replace(self._header, finished=True, origins=origins))
 
     def close(self) -> None:
         self._items.close()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..frameworks import FRAMEWORKS
+from ..process import answering
 from . import caps, confinement, hook
 from .caps import CAPS, CONTEXT_PROBE, DEVICES, Cap
 
@@ -54,6 +55,8 @@ def _without_ours(base: Mapping[str, str]) -> dict[str, str]:
 def install() -> None:
     """Apply the environment's limits to this process."""
     confinement.install()
+    if LEASE in os.environ:
+        answering.install()
     if CAPS in os.environ:
         hook.after_import({one.capped_module: one.apply_caps for one in FRAMEWORKS if one.capped_module})
 

@@ -1,0 +1,232 @@
+"""Account for each change in a device's unlisted memory, to know what a stage's dead processes still owe.
+
+When an entry of ours leaves the list, the device's total must fall by as much, then or later. Until it has,
+that amount is a debt. A rise at any other time is a stranger's. A fall pays a debt only if its size says
+whose it is, since a stranger that frees memory must not pay for us. Nothing here reads a device or a clock.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from .units import MiB
+
+# Above the few MiB of bookkeeping that the driver keeps for a process, and far below any context.
+TOLERANCE = 32 * MiB
+PAGE = 2 * MiB
+
+_MOST_REMEMBERED = 64
+_MOST_COMBINED = 6  # every combination of this many debts is tried
+_BURST_SECONDS = 0.3  # rises that are this close together may be one program's start, and fall as one
+_MOST_EXCUSED = 192 * MiB  # what a stranger's habits can explain; less than the leak of 256 MiB that must be caught
+_LONGEST_SETTLING = 2.0
+_SMALLEST_FALL = 8 * MiB
+_SIGNATURES = range(40 * MiB, 72 * MiB, PAGE)
+
+
+class Step(NamedTuple):
+    """What happened between two readings."""
+
+    at: float
+    level: int  # the device's use, less every entry that has a size
+    left: Sequence[int] = ()  # the sizes of our entries that left the list
+    others_left: Sequence[int] = ()
+    shrank: int = 0  # how much smaller our remaining entries became
+    ended: bool = False  # a process of ours ended, which may have taken memory since the last reading
+    entries_changed: bool = False
+
+
+class Move(NamedTuple):
+    at: float
+    size: int
+
+
+class Account(msgspec.Struct):
+    level: int
+    start: int
+    # `listed`: all our memory had entries. `said`: the debt is what a lone worker said that it held.
+    # `levels`: some of our memory was never told from strangers', so this account proves nothing.
+    basis: Literal["listed", "said", "levels"] = "listed"
+    debts: list[int] = []
+    doubts: list[int] = []  # rises just as a process of ours ended, which may be its or a stranger's
+    falls: list[Move] = []  # those that nothing explains, since the oldest debt
+    rises: list[Move] = []  # strangers', which have not been seen to fall again
+    expected: list[int] = []  # amounts that are known to be others', and may fall at any time
+    habits: list[int] = []  # strangers' falls
+    noise: int = 0  # the largest change that was within the tolerance
+    drift: int = 0  # the sum of such changes
+    shrinking: bool = False  # strangers free memory that was not seen to arrive
+    moved_at: float | None = None  # when a stranger last did anything
+
+    @property
+    def total(self) -> int:
+        return sum(self.debts) + sum(self.doubts)
+
+    @property
+    def fallen(self) -> int:
+        return sum(fall.size for fall in self.falls)
+
+    def copy(self) -> "Account":
+        return Account(*(list(one) if isinstance(one, list) else one for one in msgspec.structs.astuple(self)))  # type: ignore[arg-type]
+
+    def owed(self) -> int:
+        """The best estimate of what has not come back."""
+        if self.moved_at is None and not self.shrinking and self.level - self.start > TOLERANCE:
+            return min(self.total, self.level - self.start)
+        largest = sorted((fall.size for fall in self.falls if fall.size < self.total), reverse=True)
+        rest = self.total - sum(largest[: len(self.debts)])
+        return min(self.level, rest if rest > TOLERANCE else self.total)
+
+    def record(self, step: Step) -> None:
+        change, self.level = step.level - self.level, step.level
+        if abs(change) <= TOLERANCE:  # whatever left the list took its memory with it
+            self._drift(step.at, change)
+        else:
+            ours = [*step.left, *[step.shrank] * (step.shrank > TOLERANCE and abs(change - step.shrank) <= PAGE)]
+            self.debts += ours
+            self.expect(step.others_left)
+            change -= sum(ours) + sum(step.others_left)
+            if change > TOLERANCE:
+                self._rise(step, change)
+            elif change < -TOLERANCE:
+                self._fall(step, -change)
+        self.shrinking |= self.level < self.start - TOLERANCE
+        if self.total:
+            self._excuse_habits()
+        if self.total and (self.level <= TOLERANCE or self._has_come_back_in_parts(step.at)):
+            self.debts, self.doubts, self.falls = [], [], []
+
+    def expect(self, amounts: Sequence[int]) -> None:
+        self.expected = [*self.expected, *amounts][-_MOST_COMBINED:]
+
+    def signatures(self, size: int) -> list[int]:
+        """What a process of that size could add to it, so that its fall is unlike any that a stranger is due."""
+        rivals = [amount for amount, _ in self._others()]
+        return [extra for extra in _SIGNATURES if all(abs(size + extra - one) > self._band for one in rivals)]
+
+    def take_its_word(self, size: int, signature: int) -> None:
+        """A worker that has no entry is about to end. It says that it held `size`, and has just added `signature`.
+
+        Without a signature, strangers must hold too little to free as much.
+        """
+        if not signature:  # rises of that size were its own
+            self.rises, self.habits = [], []
+        self.basis, self.debts, self.doubts, self.falls = "said", [size + signature], [], []
+        self.level, self.noise = self.level + signature, max(self.noise, PAGE)  # it counts whole pages
+
+    @property
+    def _band(self) -> int:
+        """How far a fall may be from an amount, and still be its return."""
+        return max(PAGE, min(TOLERANCE, 2 * self.noise))
+
+    def _drift(self, at: float, change: int) -> None:
+        self.noise, self.drift = max(self.noise, abs(change)), self.drift + change
+        if self.total and self.drift <= -_SMALLEST_FALL:
+            self._note_fall(at, -self.drift)
+            self.drift = 0
+        elif abs(self.drift) > TOLERANCE:
+            self.shrinking |= self.drift < 0
+            self.moved_at, self.drift = at, 0
+
+    def _rise(self, step: Step, size: int) -> None:
+        if step.ended:
+            self.doubts.append(size)
+        else:
+            self.rises, self.moved_at = [*self.rises, Move(step.at, size)][-_MOST_REMEMBERED:], step.at
+
+    def _fall(self, step: Step, size: int) -> None:
+        theirs = min(self._others(), key=lambda other: abs(other[0] - size), default=(0, None))
+        miss, debts, doubts, along = min(self._payments(size), default=(size, (), (), 0))
+        their_miss = abs(theirs[0] - size)
+        # A fall that could be either is a stranger's, unless that would leave no room for ours on the device.
+        rival = their_miss <= self._band and not (miss <= PAGE < their_miss) and self.level + self._band >= sum(debts)
+        if miss <= self._band and not rival:
+            self.debts, self.doubts = _without(self.debts, debts), _without(self.doubts, doubts)
+            self.expected = _without(self.expected, [along])
+            self.falls = self.falls if self.total else []
+        elif their_miss <= self._band:
+            self._strangers_fall(step.at, *theirs)
+        elif self.total:
+            self._note_fall(step.at, size)
+        elif not step.entries_changed:  # a driver may count a process's memory a moment before it lists it
+            self._strangers_fall(step.at, size, None)
+
+    def _strangers_fall(self, at: float, size: int, rises: Sequence[Move] | None) -> None:
+        self.rises = [one for one in self.rises if one not in (rises or ())]
+        self.shrinking |= not rises
+        if rises is None and size in self.expected:
+            self.expected.remove(size)
+        else:
+            self.habits, self.moved_at = [*self.habits, size][-_MOST_REMEMBERED:], at
+
+    def _note_fall(self, at: float, size: int) -> None:
+        self.falls.append(Move(at, size))
+        if len(self.falls) > _MOST_REMEMBERED:
+            smallest = self.falls.pop(min(range(len(self.falls) - 1), key=lambda index: self.falls[index].size))
+            self.falls[-1] = Move(at, size + smallest.size)
+
+    def _others(self) -> Iterator[tuple[int, Sequence[Move] | None]]:
+        """Each amount by which others' memory is likely to fall, with the rises that it is made of."""
+        yield from ((amount, None) for amount in self.expected)
+        yield from ((rise.size, [rise]) for rise in self.rises)
+        burst: list[Move] = []
+        for rise in [*self.rises, None]:
+            if burst and (rise is None or rise.at - burst[-1].at > _BURST_SECONDS):
+                yield sum(one.size for one in burst), burst
+                burst = []
+            burst += [rise] if rise else []
+        yield from ((amount, None) for amount in self.habits if amount <= self.start + TOLERANCE)
+
+    def _payments(self, size: int) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...], int]]:
+        """The ways to read a fall as ours: its distance, the debts and doubts, and what of others' fell with them."""
+        if not self.total:
+            return
+        known = {0, *self.expected, *(amount for amount in self.habits if self.habits.count(amount) > 1)}
+        for debts, doubts in itertools.product(_groups(self.debts), _groups(self.doubts[-2:], self.doubts)):
+            alongs = known if debts else {0, *(amount for amount, _ in self._others())}
+            for along in alongs if debts or doubts else ():
+                yield abs(size - sum(debts) - sum(doubts) - along), debts, doubts, along
+
+    def _excuse_habits(self) -> None:
+        """A stranger that grows in equal steps will now and then take one in the same instant as an event of ours."""
+        self.doubts = [size for size in self.doubts if len(self._rises_like(size)) < 2]
+        for fall, debt in itertools.product(self.falls if self.rises else (), self.debts):
+            if _is_a_missing_beat(fall.at, self._rises_like(debt - fall.size)):
+                self.debts.remove(debt)
+                self.falls.remove(fall)
+                break
+        self.falls = self.falls if self.total else []
+
+    def _rises_like(self, size: int) -> list[float]:
+        return [rise.at for rise in self.rises if abs(rise.size - size) <= self._band] if size <= _MOST_EXCUSED else []
+
+    def _has_come_back_in_parts(self, at: float) -> bool:
+        """The falls add up and have stopped there, which those of a stranger that keeps shrinking would not."""
+        if self.shrinking or min(abs(self.fallen - self.total), abs(self.level - self.start)) > TOLERANCE:
+            return False
+        gaps = [later.at - earlier.at for earlier, later in itertools.pairwise(self.falls)]
+        return not gaps or at - self.falls[-1].at >= min(2 * max(gaps), _LONGEST_SETTLING)
+
+
+def _groups(combined: Sequence[int], single: Sequence[int] = ()) -> set[tuple[int, ...]]:
+    """Amounts that may fall together, none at all included."""
+    few = combined[:_MOST_COMBINED]
+    subsets = {group for count in range(len(few) + 1) for group in itertools.combinations(few, count)}
+    return subsets | {tuple(combined), *((one,) for one in (*combined, *single))}
+
+
+def _without(amounts: Sequence[int], taken: Sequence[int]) -> list[int]:
+    rest = list(amounts)
+    for one in taken:
+        if one in rest:
+            rest.remove(one)
+    return rest
+
+
+def _is_a_missing_beat(at: float, times: Sequence[float]) -> bool:
+    """Whether the `times` keep a rhythm that has a beat `at` that moment, and none of them is that beat."""
+    gaps = [b - a for a, b in itertools.pairwise([at, *(one for one in times if one > at)][:4])]
+    regular = len(gaps) == 3 and max(gaps) <= 1.3 * min(gaps)
+    return regular and not any(at - 0.6 * min(gaps) < one <= at for one in times)
