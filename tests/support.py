@@ -211,3 +211,9 @@ def leases():
     found = status.describe(status.look(drivers.system()))
     held = [(one["stage"], one["state"]) for gpu in found["gpus"] for one in gpu["leases"] or ()]
     return held + [(one["stage"], "waiting") for one in found["queue"] or ()]
+
+
+def lease_text(tmp_path):
+    with contextlib.suppress(FileNotFoundError):
+        return "".join(path.read_text() for path in (tmp_path / "runtime/leases").glob("*.json"))
+    return ""

@@ -21,7 +21,6 @@ class DeviceBaseline(msgspec.Struct):
     leftovers: Leftovers | None = None
     account: Account | None = None  # without one, it is judged by levels
     entries: list[tuple[int, int]] = []  # the IDs and sizes that were or may have been ours at the account's last step
-    dead: bool = False  # the account has seen the tree's end
     cgroup: CgroupUse | None = None
     view: View | None = None
     ground: int | None = None  # the level before this stage and every sibling that it started beside

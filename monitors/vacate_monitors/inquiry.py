@@ -119,6 +119,17 @@ class Inquiry:
                     if signature or spare < 0:
                         account.take_its_word(size, signature)
 
+    def sign_children(self, gpu: DeviceWatch, tree: Sequence[Process], worker: int) -> None:
+        """A child gives no warning of its end, so it gets its signature as soon as a stranger of its size appears."""
+        account, sizes = (
+            gpu.tracker.account,
+            {pid: gpu.last.ours.get(one) for one, pid in gpu.attribution.owners.items()},
+        )
+        for child in (process for process in tree if process.pid != worker and process.pid not in gpu.signatures):
+            if account and (size := sizes.get(child.pid)) and account.has_rival(size):
+                with self._witnesses.call(child, gpu.cuda_uuid) as ask:
+                    gpu.signatures[child.pid] = self._sign(account, ask, size)
+
     def _sign(self, account: Account, ask: Conversation, size: int) -> int:
         """A stranger could free just as much, so the worker adds an unusual amount to its own."""
         choices = account.signatures(size)

@@ -83,6 +83,11 @@ class Sampler:
             self._track(known)
         else:
             self._track(self._scan())
+            self._sign_children()
+
+    def _sign_children(self) -> None:
+        for gpu in self.gpus if len(self.tree) > 1 else ():
+            self.inquiry.sign_children(gpu, self.tree, self._worker)
 
     def sample_last(self, loaded_cuda: bool, contexts: Collection[str]) -> None:
         """Sample just before the worker leaves. `contexts` are the UUIDs, with no prefix, of its CUDA contexts."""
@@ -145,6 +150,7 @@ class Sampler:
             self.glance()
         for gpu in self.gpus:
             gpu.review()
+        self._sign_children()
         # Reading mappings is slow, so it is done only when the answer decides something.
         unsure = [gpu for gpu in self.gpus if not gpu.facts.may_use_gpu and (gpu.use is None or gpu.use > 0)]
         if unsure and any(processes.has_gpu_library(process.pid) is not False for process in self.tree):

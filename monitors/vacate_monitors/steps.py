@@ -20,10 +20,13 @@ PAGE = 2 * MiB
 _MOST_REMEMBERED = 64
 _MOST_COMBINED = 6  # every combination of this many debts is tried
 _BURST_SECONDS = 0.3  # rises that are this close together may be one program's start, and fall as one
+_RELEASE_GAP_SECONDS = 0.015  # falls that are this close together may be one release in parts
+_BOOKKEEPING = 16 * MiB  # what a process may cost the device beyond its entry, until that is seen to be nothing
 _MOST_EXCUSED = 192 * MiB  # what a stranger's habits can explain; less than the leak of 256 MiB that must be caught
 _LONGEST_SETTLING = 2.0
 _SMALLEST_FALL = 8 * MiB
-_SIGNATURES = range(40 * MiB, 72 * MiB, PAGE)
+_SIGNATURE_CHOICES = 16  # two stages of one size seldom pick the same
+_SIGNATURES = range(40 * MiB, 130 * MiB, PAGE)
 
 
 class Step(NamedTuple):
@@ -36,6 +39,7 @@ class Step(NamedTuple):
     shrank: int = 0  # how much smaller our remaining entries became
     ended: bool = False  # a process of ours ended, which may have taken memory since the last reading
     entries_changed: bool = False
+    arrived: bool = False  # an entry of ours is new
 
 
 class Move(NamedTuple):
@@ -50,23 +54,48 @@ class Account(msgspec.Struct):
     # `levels`: some of our memory was never told from strangers', so this account proves nothing.
     basis: Literal["listed", "said", "levels"] = "listed"
     debts: list[int] = []
+    broken: list[int] = []  # debts of which most came back as the process died, so that no whole fall can be theirs
     doubts: list[int] = []  # rises just as a process of ours ended, which may be its or a stranger's
     falls: list[Move] = []  # those that nothing explains, since the oldest debt
     rises: list[Move] = []  # strangers', which have not been seen to fall again
     expected: list[int] = []  # amounts that are known to be others', and may fall at any time
     habits: list[int] = []  # strangers' falls
     noise: int = 0  # the largest change that was within the tolerance
+    exact: bool = False  # the total rose by just the size of a new entry
     drift: int = 0  # the sum of such changes
     shrinking: bool = False  # strangers free memory that was not seen to arrive
     moved_at: float | None = None  # when a stranger last did anything
+    died_at: float | None = None  # the first reading after the whole tree's death
+    wobble: int = 0  # how far the level went both up and down before any process of ours had CUDA
 
     @property
     def total(self) -> int:
-        return sum(self.debts) + sum(self.doubts)
+        return sum(self.debts) + sum(self.broken) + sum(self.doubts)
 
     @property
     def fallen(self) -> int:
         return sum(fall.size for fall in self.falls)
+
+    def fell_roughly(self, at: float) -> bool:
+        """Whether a fall that is not of the debt's size can be trusted to be its return.
+
+        A worker's word leaves out its kernels, and a stranger's small step may have come in the same instant.
+        """
+        runs = [(run, sum(fall.size for fall in run)) for run in _runs(self.falls, _RELEASE_GAP_SECONDS)]
+        if not (large := [(run, size) for run, size in runs if size > self.total / 2]):
+            return False
+        run, size = large[0]
+        step = max((rise.size for rise in self.rises if rise.at > run[0].at), default=0)
+        near = size >= self.total - TOLERANCE - min(step, self.total // 8)
+        return near and self._no_rival(run[0].at, at) and (len(large) == 1 or self._at_death(run[0].at))
+
+    def _at_death(self, at: float) -> bool:
+        return self.died_at is None or at <= self.died_at
+
+    def _no_rival(self, fell_at: float, at: float) -> bool:
+        """The fall came with the tree's death, or else nothing since has shown a stranger that makes such moves."""
+        large_rises = any(rise.at > (self.died_at or 0) and rise.size > self.total / 2 for rise in self.rises)
+        return self._at_death(fell_at) or (at - fell_at >= _LONGEST_SETTLING and not large_rises)
 
     def copy(self) -> "Account":
         return Account(*(list(one) if isinstance(one, list) else one for one in msgspec.structs.astuple(self)))  # type: ignore[arg-type]
@@ -76,11 +105,12 @@ class Account(msgspec.Struct):
         if self.moved_at is None and not self.shrinking and self.level - self.start > TOLERANCE:
             return min(self.total, self.level - self.start)
         largest = sorted((fall.size for fall in self.falls if fall.size < self.total), reverse=True)
-        rest = self.total - sum(largest[: len(self.debts)])
+        rest = self.total - sum(largest[: len(self.debts) + len(self.broken)])
         return min(self.level, rest if rest > TOLERANCE else self.total)
 
     def record(self, step: Step) -> None:
         change, self.level = step.level - self.level, step.level
+        self.exact |= step.arrived and not change
         if abs(change) <= TOLERANCE:  # whatever left the list took its memory with it
             self._drift(step.at, change)
         else:
@@ -94,17 +124,23 @@ class Account(msgspec.Struct):
                 self._fall(step, -change)
         self.shrinking |= self.level < self.start - TOLERANCE
         if self.total:
+            self._join_falls()
             self._excuse_habits()
-        if self.total and (self.level <= TOLERANCE or self._has_come_back_in_parts(step.at)):
-            self.debts, self.doubts, self.falls = [], [], []
+        if not self.total or (self.level <= TOLERANCE or self._has_come_back_in_parts(step.at)):
+            self.debts, self.broken, self.doubts, self.falls = [], [], [], []
 
     def expect(self, amounts: Sequence[int]) -> None:
         self.expected = [*self.expected, *amounts][-_MOST_COMBINED:]
 
+    def has_rival(self, size: int) -> bool:
+        return any(abs(amount - size) <= self._band for amount, _ in self._others())
+
     def signatures(self, size: int) -> list[int]:
         """What a process of that size could add to it, so that its fall is unlike any that a stranger is due."""
         rivals = [amount for amount, _ in self._others()]
-        return [extra for extra in _SIGNATURES if all(abs(size + extra - one) > self._band for one in rivals)]
+        distances = {extra: min((abs(size + extra - one) for one in rivals), default=size) for extra in _SIGNATURES}
+        enough = max(self._band + 1, min(2 * self._band + 1, max(distances.values())))
+        return [extra for extra, distance in distances.items() if distance >= enough][:_SIGNATURE_CHOICES]
 
     def take_its_word(self, size: int, signature: int) -> None:
         """A worker that has no entry is about to end. It says that it held `size`, and has just added `signature`.
@@ -114,12 +150,12 @@ class Account(msgspec.Struct):
         if not signature:  # rises of that size were its own
             self.rises, self.habits = [], []
         self.basis, self.debts, self.doubts, self.falls = "said", [size + signature], [], []
-        self.level, self.noise = self.level + signature, max(self.noise, PAGE)  # it counts whole pages
+        self.level += signature
 
     @property
     def _band(self) -> int:
         """How far a fall may be from an amount, and still be its return."""
-        return max(PAGE, min(TOLERANCE, 2 * self.noise))
+        return max(PAGE if self.exact else _BOOKKEEPING, min(TOLERANCE, 2 * self.noise))
 
     def _drift(self, at: float, change: int) -> None:
         self.noise, self.drift = max(self.noise, abs(change)), self.drift + change
@@ -141,15 +177,18 @@ class Account(msgspec.Struct):
         miss, debts, doubts, along = min(self._payments(size), default=(size, (), (), 0))
         their_miss = abs(theirs[0] - size)
         # A fall that could be either is a stranger's, unless that would leave no room for ours on the device.
-        rival = their_miss <= self._band and not (miss <= PAGE < their_miss) and self.level + self._band >= sum(debts)
+        has_room = self.level + self._band >= sum(debts) - self.fallen
+        rival = their_miss <= self._band and has_room and not miss <= PAGE < their_miss
         if miss <= self._band and not rival:
             self.debts, self.doubts = _without(self.debts, debts), _without(self.doubts, doubts)
             self.expected = _without(self.expected, [along])
-            self.falls = self.falls if self.total else []
         elif their_miss <= self._band:
             self._strangers_fall(step.at, *theirs)
         elif self.total:
             self._note_fall(step.at, size)
+            if len(step.left) == 1 and step.left[0] / 2 < size < step.left[0]:
+                self.debts.remove(step.left[0])
+                self.broken.append(step.left[0])
         elif not step.entries_changed:  # a driver may count a process's memory a moment before it lists it
             self._strangers_fall(step.at, size, None)
 
@@ -171,12 +210,7 @@ class Account(msgspec.Struct):
         """Each amount by which others' memory is likely to fall, with the rises that it is made of."""
         yield from ((amount, None) for amount in self.expected)
         yield from ((rise.size, [rise]) for rise in self.rises)
-        burst: list[Move] = []
-        for rise in [*self.rises, None]:
-            if burst and (rise is None or rise.at - burst[-1].at > _BURST_SECONDS):
-                yield sum(one.size for one in burst), burst
-                burst = []
-            burst += [rise] if rise else []
+        yield from ((sum(rise.size for rise in run), run) for run in _runs(self.rises, _BURST_SECONDS))
         yield from ((amount, None) for amount in self.habits if amount <= self.start + TOLERANCE)
 
     def _payments(self, size: int) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...], int]]:
@@ -192,22 +226,37 @@ class Account(msgspec.Struct):
     def _excuse_habits(self) -> None:
         """A stranger that grows in equal steps will now and then take one in the same instant as an event of ours."""
         self.doubts = [size for size in self.doubts if len(self._rises_like(size)) < 2]
-        for fall, debt in itertools.product(self.falls if self.rises else (), self.debts):
+        for fall, debt in itertools.product(self.falls if self.rises else (), [*self.debts, *self.broken]):
             if _is_a_missing_beat(fall.at, self._rises_like(debt - fall.size)):
-                self.debts.remove(debt)
-                self.falls.remove(fall)
-                break
-        self.falls = self.falls if self.total else []
+                return self._settle(debt, [fall])
+
+    def _join_falls(self) -> None:
+        """A driver may give a process's memory back piece by piece."""
+        run = _runs(self.falls, _RELEASE_GAP_SECONDS)[-1] if self.falls else []
+        for debt in [*self.debts, *self.broken] if len(run) > 1 else ():
+            if abs(sum(fall.size for fall in run) - debt) <= self._band:
+                return self._settle(debt, run)
+
+    def _settle(self, debt: int, falls: Sequence[Move]) -> None:
+        (self.broken if debt in self.broken else self.debts).remove(debt)
+        self.falls = [fall for fall in self.falls if fall not in falls]
 
     def _rises_like(self, size: int) -> list[float]:
         return [rise.at for rise in self.rises if abs(rise.size - size) <= self._band] if size <= _MOST_EXCUSED else []
 
     def _has_come_back_in_parts(self, at: float) -> bool:
         """The falls add up and have stopped there, which those of a stranger that keeps shrinking would not."""
-        if self.shrinking or min(abs(self.fallen - self.total), abs(self.level - self.start)) > TOLERANCE:
+        miss = min(abs(self.fallen - self.total), abs(self.level - self.start))
+        if self.shrinking or miss > TOLERANCE or self.fallen < self.total - TOLERANCE or not self.falls:
             return False
-        gaps = [later.at - earlier.at for earlier, later in itertools.pairwise(self.falls)]
-        return not gaps or at - self.falls[-1].at >= min(2 * max(gaps), _LONGEST_SETTLING)
+        rises = [rise.size for rise in self.rises if rise.at > self.falls[0].at]
+        if len(self.falls) > 1 and rises and max(rises) - min(rises) > self._band:  # a stranger wobbles
+            return False
+        gaps = (later.at - earlier.at for earlier, later in itertools.pairwise(self.falls))
+        stopped = at - self.falls[-1].at >= min(2 * max(gaps, default=0), _LONGEST_SETTLING)
+        at_baseline = abs(self.level - self.start) <= self._band and self.died_at is not None
+        trusted = self._no_rival(self.falls[0].at, at) if at_baseline else at - self.falls[-1].at >= _LONGEST_SETTLING
+        return stopped and (abs(self.fallen - self.total) <= self._band or trusted)
 
 
 def _groups(combined: Sequence[int], single: Sequence[int] = ()) -> set[tuple[int, ...]]:
@@ -215,6 +264,16 @@ def _groups(combined: Sequence[int], single: Sequence[int] = ()) -> set[tuple[in
     few = combined[:_MOST_COMBINED]
     subsets = {group for count in range(len(few) + 1) for group in itertools.combinations(few, count)}
     return subsets | {tuple(combined), *((one,) for one in (*combined, *single))}
+
+
+def _runs(moves: Sequence[Move], gap: float) -> list[list[Move]]:
+    runs: list[list[Move]] = []
+    for move in moves:
+        if runs and move.at - runs[-1][-1].at <= gap:
+            runs[-1].append(move)
+        else:
+            runs.append([move])
+    return runs
 
 
 def _without(amounts: Sequence[int], taken: Sequence[int]) -> list[int]:

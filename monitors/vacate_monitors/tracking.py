@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from .attribution import Observation
 from .baseline import DeviceBaseline
 from .steps import TOLERANCE, Account, Step
+from .units import MiB
 from .unplaced import TreeLook, Unplaced
 
+_MOST_WOBBLE = 192 * MiB  # with the tolerance, less than the leak of 256 MiB that must be caught
 _RESTLESS_SECONDS = 30.0  # after a stranger's last move
 _UNKNOWN_SECONDS = 3.0  # for which strangers that were there at the start are not yet trusted to stay still
 
@@ -22,19 +24,22 @@ class Tracker:
         self._owners: Mapping[int, int] = {}
         self._began = self._at = time.time()
         self._entries_moved_at = 0.0
-        self._some_ended = self._dead = False
+        self._some_ended = self._dead = self._has_used_cuda = False
+        self._lowest = self._highest = account.level if account else 0
+        self._rose = self._fell = 0
         self._worker_with_context: int | None = None
 
     @classmethod
     def restore(cls, stored: DeviceBaseline) -> "Tracker":
         tracker = cls(stored.account and stored.account.copy())
-        tracker._ours, tracker._dead = dict(stored.entries), stored.dead
+        tracker._ours, tracker._has_used_cuda = dict(stored.entries), True
+        tracker._dead = bool(stored.account and stored.account.died_at)
         tracker.unplaced = Unplaced(tracker._ours.keys() - stored.ours)
         tracker.unplaced.hid_memory_earlier = bool(stored.account and stored.account.basis != "listed")
         return tracker
 
-    def stored(self) -> tuple[Account | None, list[tuple[int, int]], bool]:
-        return self.account and self.account.copy(), sorted(self._ours.items()), self._dead
+    def stored(self) -> tuple[Account | None, list[tuple[int, int]]]:
+        return self.account and self.account.copy(), sorted(self._ours.items())
 
     @property
     def restless(self) -> bool:
@@ -89,12 +94,26 @@ class Tracker:
             shrank=sum(max(0, size - sizes.get(entry, size)) for entry, size in self._ours.items()),
             ended=self._some_ended or (ending and not self.ends_quietly),
             entries_changed=sizes != self._ours | self._others,
+            arrived=bool(ours.keys() - self._ours.keys() - self._others.keys()),
         )
+        if self._dead and account.died_at is None:
+            account.died_at = now.at
         account.record(step)
+        if account.basis == "listed" and not (unplaced.pids or self._has_used_cuda or ours or account.total):
+            self._note_wobble(account)
+        self._has_used_cuda |= bool(unplaced.pids or ours)
         if account.basis != "said":
             account.basis = "levels" if unplaced.hide_memory else "listed"
         self._ours, self._others, self._owners, self._at = ours, others, dict(owners), now.at
         self._some_ended, self._worker_with_context = False, None
+
+    def _note_wobble(self, account: Account) -> None:
+        self._lowest, self._highest = min(self._lowest, account.level), max(self._highest, account.level)
+        self._rose, self._fell = (
+            max(self._rose, account.level - self._lowest),
+            max(self._fell, self._highest - account.level),
+        )
+        account.wobble = min(self._rose, self._fell, _MOST_WOBBLE)
 
 
 def _sized(entries: Mapping[int, int | None]) -> dict[int, int]:

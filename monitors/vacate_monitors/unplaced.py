@@ -66,6 +66,10 @@ class Unplaced:
         self._left.pop(pid, None)
         self.suspects = {entry: pids for entry, pids in self.suspects.items() if pids}
 
+    def disown(self, entries: Collection[int]) -> None:
+        """Another stage has found these to be its own."""
+        self.suspects = {entry: pids for entry, pids in self.suspects.items() if entry not in entries}
+
     def place_on_device(self, pid: int) -> None:
         self.pids.add(pid)
         self.with_context.add(pid)

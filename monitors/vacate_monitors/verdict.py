@@ -4,6 +4,7 @@ Nothing here calls the driver or sleeps, so every case can be tested with plain 
 A reading that failed is never evidence of release: it yields ``unverified``.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -119,16 +120,20 @@ def judge(
             if excess > TOLERANCE and by_levels.clear:
                 more = f"the stage's cgroup has {format_size(excess)} more in use on {label} than at its start"
                 by_levels = Judgement(Verdict.HELD, more, excess)
+    if account and account.basis != "listed" and by_levels.held and by_levels.held <= account.wobble + TOLERANCE:
+        within = _judge_by_levels(facts, facts.floor + account.wobble, now, now.unowned, leftovers)
+        wobble = f"{within.evidence}, within the {format_size(account.wobble)} by which it moved before the start"
+        by_levels = dataclasses.replace(within, evidence=wobble) if within.clear and not cgroup else by_levels
     if account is None or account.basis == "levels":
         return by_levels
     if evidence.suspects:
         held = by_levels.held if by_levels.verdict is Verdict.HELD and account.moved_at is None else None
         doubt = f"{label} lists {_pids(evidence.suspects)}, which may be the stage's"
         return Judgement(Verdict.HELD if held else Verdict.UNVERIFIED, doubt, held)
-    return _judge_by_steps(facts, account, by_levels, lenient=evidence.after_a_gap)
+    return _judge_by_steps(facts, account, by_levels, now.at, lenient=evidence.after_a_gap)
 
 
-def _judge_by_steps(facts: Facts, account: Account, by_levels: Judgement, *, lenient: bool) -> Judgement:
+def _judge_by_steps(facts: Facts, account: Account, by_levels: Judgement, at: float, *, lenient: bool) -> Judgement:
     label, fell_enough = facts.label, account.fallen >= account.total - TOLERANCE
     if not account.total:
         if by_levels.clear and account.moved_at is None and not account.shrinking:
@@ -144,20 +149,17 @@ def _judge_by_steps(facts: Facts, account: Account, by_levels: Judgement, *, len
                 f"; unowned memory {'rose' if change > 0 else 'fell'} by {format_size(abs(change))} at other times"
             )
         return Judgement(Verdict.RELEASED, evidence, 0)
-    # A worker's word is only the least that it held, so it cannot overrule the level unless the fall was far short.
+    # A worker's word is only the least that it held, so it overrules the level only if no fall came near it.
     if account.basis == "said":
-        wobble = max(
-            (rise.size for rise in account.rises if account.falls and rise.at > account.falls[0].at), default=0
-        )
-        if not by_levels.clear or account.fallen >= account.total - TOLERANCE - min(wobble, account.total // 4):
+        if not by_levels.clear or account.fell_roughly(at) or (fell_enough and lenient):
             return by_levels
     elif lenient and by_levels.clear and fell_enough:
         return by_levels
     size = format_size(account.total)
-    if any(fall.size > account.total for fall in account.falls) or not account.debts:
+    only_doubts = sum(account.doubts) == account.total and account.moved_at is not None
+    if only_doubts or (not account.broken and any(fall.size > account.total for fall in account.falls)):
         evidence = f"the stage may have left {size} on {label}, which cannot be told from other programs' changes"
-        if account.debts or account.moved_at is not None:
-            return Judgement(Verdict.UNVERIFIED, evidence)
+        return Judgement(Verdict.UNVERIFIED, evidence)
     if (owed := account.owed()) == by_levels.held:
         return by_levels
     return Judgement(

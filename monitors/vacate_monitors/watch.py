@@ -35,6 +35,7 @@ class DeviceWatch:
         self.cgroup: CgroupUse | None = None
         self.view: View | None = None
         self.ground = facts.floor
+        self.signatures: dict[int, int] = {}  # by child: what it has taken at our request, which is not its use
         self.said: int | None = None  # the least that the stage holds, by its processes' own word
         self.said_at_level: int | None = None  # the device's use then, if it stood still meanwhile
         self.use: int | None = None  # the stage's bytes at the last sample
@@ -45,7 +46,7 @@ class DeviceWatch:
         self.used = Series()  # the whole device's
         self._driver = driver
         self._churn = self._torn = self._restored = False
-        self._used_at_review: int | None = None
+        self._at_review: tuple[int | None, int | None] = None, None  # our entries, and the whole device
         self._running = False  # the last observation was of a live tree
         self._left_at_death = 0  # the rise above our floor, at the first look after the tree's death
 
@@ -121,22 +122,26 @@ class DeviceWatch:
     def review(self) -> None:
         """Work out the stage's use from the last observation."""
         now, facts = self.last, self.facts
-        self._used_at_review = now.reading.used
+        self._at_review = total(now.ours), now.reading.used
         sized = bool(now.ours) and all(now.ours.values())
         all_placed = self.attribution.works if self.tracker.account is None else not self.tracker.unplaced.pids
         self.process_count = len(now.ours) or None
         self.most_processes = max(self.most_processes or 0, len(now.ours)) or None
         self.estimated = False
         if sized or (all_placed and not now.ours and now.reading.entries is not None):
-            self.use = total(now.ours)
+            self.use = total(now.ours) - self._signed
         elif now.unowned is not None and facts.floor is not None:
             self.use, self.estimated = max(0, now.unowned - facts.floor), True
         else:
             self.use = None
 
+    @property
+    def _signed(self) -> int:
+        return sum(self.signatures.get(pid, 0) for pid in self.attribution.owners.values())
+
     def holding(self) -> tuple[int, int] | None:
         """The least that the stage is known to hold, and the device's use for which that is so."""
-        size, level = (self.said, self.said_at_level) if self.estimated else (self.use, self._used_at_review)
+        size, level = (self.said, self.said_at_level) if self.estimated else self._at_review
         return (size, level) if size and level else None
 
     def lower_floor(self, level: int) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
@@ -159,7 +159,7 @@ class Handle:
             if not is_method:
                 return value
             self.__methods.add(name)
-        return functools.partial(self.__worker.ask, ("call", name))
+        return _Method(self, name, functools.partial(self.__worker.ask, ("call", name)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_Handle_"):
@@ -171,3 +171,23 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"<vacate handle of {self.__worker.spec.who}{', closed' if self.__worker.outcome else ''}>"
+
+
+class _Method:
+    """Something callable in the worker, such as a method or a model's layer."""
+
+    def __init__(self, handle: Handle, name: str, call: Callable[..., Any]) -> None:
+        self.__handle, self.__call = handle, call
+        self.__name__ = name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"{self.__name__!r} stays in the session's worker and can only be called. "
+            f"To use its {name!r}, give the session's object a method that does."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        self.__handle.__reduce__()

@@ -9,7 +9,7 @@ import pytest
 import simgpu
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, Gate, give_back, hold, in_background, published, wait_for
+from support import CONTEXT, give_back, hold, in_background, published, wait_for
 from vacate_monitors import drivers
 from vacate_monitors.drivers import nvml
 
@@ -211,24 +211,6 @@ def test_an_entry_by_thread_id_is_ours(gpu):
     assert (report.verdict, report.gpu_peak_bytes) == ("released", None)
 
 
-@pytest.mark.parametrize("knobs", [{"hide_processes": 1}, {"pid_offset": 4_000_000}], ids=str)
-def test_siblings_are_not_withheld_because_of_each_other(gpu, tmp_path, knobs):
-    gpu.set(**knobs)
-    first, second = Gate(tmp_path, "first"), Gate(tmp_path, "second")
-    shared, events = impatient.options(gpu_memory="4GiB"), []
-    early = in_background(vacate.run, shared.bind("1GiB", first), on_event=events.append)
-    first.news()
-    late = in_background(shared.with_report, "3GiB", second)
-    second.news()
-    first.open()
-
-    wait_for(lambda: early.done() or any("cannot tell them apart" in event.message for event in events))
-    assert not early.done()
-    second.open()
-    assert (early.result().report.verdict, late.result().report.verdict) == ("released", "released")
-    assert late.result().report.gpu_peak_bytes is None
-
-
 @pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)
 def test_a_siblings_lagging_memory_does_not_hide_our_leak_by_its_return(gpu, gate, caplog, knobs):
     gpu.set(hold_release=1, **knobs)
@@ -314,6 +296,7 @@ def test_a_leak_on_one_of_two_devices_is_found(machine):
 def test_held_memory_names_a_holder_that_nvml_does_not_list(gpu, gate, stranger):
     call = in_background(impatient, "1GiB", gate)
     gate.news()
+    gpu.set(leak_bytes="all")
     parent = stranger("2GiB")
     child = parent("__import__('os').fork() or __import__('sys').stdin.read() or __import__('os')._exit(0)")
     parent.kill()

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -39,14 +38,30 @@ def workspace():
     return ["--workspace", root]
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="resume keys cover bytecode, and these are Python 3.11's")
-def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_against_its_stored_baseline(gpu, workspace, stranger):
+@pytest.fixture
+def first_release(tmp_path):
+    """The environment in which `import vacate` gives the first release's own code."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this copy has no git history")
+    (old := tmp_path / "old").mkdir()
+    subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
+    roots = [str(old / name) for name in ("service", "stages", "monitors")]
+    return lambda: {**os.environ, "PYTHONPATH": os.pathsep.join([*roots, os.environ["PYTHONPATH"]])}
+
+
+def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_against_its_stored_baseline(gpu, first_release):
+    """The first release writes it here, since resume keys cover this Python's bytecode and its installed packages."""
+    workspace = ["--workspace", "workspace"]
+
     def resume():
         done = cli("run", "job.py", "--resume", "--json", *workspace)
         return [(report["status"], report["verdict"]) for report in json.loads(done.stdout)["reports"]]
 
     gpu.set(hold_release=1)
-    stranger("1GiB").leave()
+    shutil.copy(HERE / "job.py", ".")
+    assert cli("run", "job.py", *workspace, env=first_release()).returncode == 3
+    assert "account" not in next(Path("workspace/withheld").iterdir()).read_text()
     assert resume() == [("reused", "no_gpu"), ("withheld", "held")]
     gpu.set(hold_release=0)
     assert resume() == [("reused", "no_gpu"), ("reused", "released")]
@@ -102,21 +117,15 @@ def test_an_abandoned_lease_is_verified_and_the_totals_go_on(gpu, stranger, tmp_
 
 
 @pytest.fixture
-def released_caller(program, tmp_path):
+def released_caller(program, tmp_path, first_release):
     """Starts a program that holds 9 GiB of a 10 GiB budget with the first release's own code."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy has no git history")
-    (old := tmp_path / "old").mkdir()
-    subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
-    roots = [str(old / name) for name in ("service", "stages", "monitors")]
     return lambda name: program(
         f"""
         import support, vacate
-        assert vacate.__file__.startswith({str(old)!r})
+        assert vacate.__file__.startswith({str(tmp_path / "old")!r})
         vacate.stage(support.hold, gpu_memory="10GiB")("9GiB", support.Gate({str(tmp_path)!r}, {name!r}))
         """,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join([*roots, os.environ["PYTHONPATH"]])},
+        env=first_release(),
     )
 
 

@@ -25,7 +25,7 @@ def children_that(code, count=2):
 @pytest.mark.parametrize("lingers", [True, False])
 def test_raw_cuda_past_the_budget_is_an_error_even_in_a_short_stage(gpu, knobs, lingers):
     gpu.set(**knobs)
-    stage = vacate.stage(lambda: hold("3GiB") and lingers and forever(), gpu_memory="2GiB")
+    stage = vacate.stage(lambda: hold("3GiB") and lingers and forever(), gpu_memory="2GiB", release_timeout=5)
     with pytest.raises(
         vacate.MemoryLimitError, match=r"budget of 2 GiB: it peaked at 3\.29 GiB in 1 process"
     ) as caught:

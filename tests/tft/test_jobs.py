@@ -95,4 +95,5 @@ def hungry(inputs):
 def test_when_a_batch_does_not_fit_a_fresh_worker_tries_a_smaller_one(gpu, caplog):
     result = transform.options(gpu_memory="2GiB").with_report(hungry, jobs.write_rows("rows.csv", count=4096))
     assert (result.value.batch_size, result.value.rows) == (1024, {"train": 4096})
-    assert "trying again with batches of 1024 rows" in caplog.text and len(gpu.events("context")) == 2
+    assert "trying again with batches of 1024 rows" in caplog.text
+    assert len(gpu.events("context")) == 3  # one for each try, and one to measure what a context costs

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import os
 import pickle
 import signal
@@ -302,3 +303,37 @@ def work(item): return model(), os.getpid(), {}
         assert cell("first = work(0); print(first == work(0))") == "True\n"
         cell(code.format(2))
         assert cell("print(work(0)[2], os.path.exists(f'/proc/{first[1]}'))") == "2 False\n"
+
+
+def test_a_value_that_cannot_be_read_is_named_and_the_caller_survives_it():
+    printed = python("""
+        import gc, vacate
+        class Unreadable:
+            def __reduce__(self): return int, ("x",)
+        stage = vacate.stage(lambda item: Unreadable() if item == 2 else item)
+        gc.collect(); gc.disable()
+        try:
+            stage.map(range(4))
+        except vacate.StageError as error:
+            print("item 2" in str(error))
+        gc.collect()
+        print([type(value).__name__ for value in stage.map(range(4), return_exceptions=True)])
+    """)
+    assert printed == "True\n['int', 'int', 'UnpicklingError', 'int']\n"
+
+
+def test_a_scripts_cache_is_one_cache_in_the_worker_however_it_gets_there():
+    printed = python("""
+        import functools, vacate
+        @functools.cache
+        def model(): print("loading")
+        vacate.stage(lambda step: (model(), step())).map([lambda: model()] * 3)
+    """)
+    assert printed == "loading\n"
+
+
+def test_an_iterator_may_outlast_a_list_and_must_not_end_before_it():
+    add = vacate.stage(operator.add)
+    assert add.map([1, 2], itertools.repeat(1)) == [2, 3]
+    with pytest.raises(ValueError, match="3 items, and an iterator that ended after 2"):
+        add.map([1, 2, 3], iter([1, 2]))

@@ -203,3 +203,16 @@ def test_vacate_run_draws_a_bar_on_a_terminal_and_keeps_json_clean():
         assert json.load(process.stdout)["reports"][0]["calls"] == 12
     os.close(ours)
     assert re.search(r"━.* of 12 items, [\d.]+ a second, .* left", shown.decode()) and shown.count(b"[b]hi") == 12
+
+
+def test_an_item_that_has_since_succeeded_is_not_resumed_as_its_old_exception():
+    def flaky(item):
+        return 1 / (not os.path.exists("flaky") or item != 2) * item
+
+    def run(items, **settings):
+        return vacate.run(vacate.stage(flaky).map.bind(items, **settings), resume=True).value
+
+    Path("flaky").touch()
+    assert isinstance(run([1, 2, 3], return_exceptions=True)[1], ZeroDivisionError)
+    Path("flaky").unlink()
+    assert (run([2]), run([1, 2, 3]), run([1, 2, 3])) == ([2], [1, 2, 3], [1, 2, 3])

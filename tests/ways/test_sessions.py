@@ -211,3 +211,20 @@ def test_a_fork_cannot_use_or_end_its_parents_session(gpu):
             finally:
                 os._exit(1)
         assert (os.waitpid(child, 0)[1], model(1)) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "wait", [lambda futures: list(concurrent.futures.as_completed(futures)), concurrent.futures.wait]
+)
+def test_a_stage_in_an_executor_that_the_block_waits_for_fails_at_once(gpu, wait):
+    with concurrent.futures.ThreadPoolExecutor() as pool, vacate.stage(dict).session():
+        wait([future := pool.submit(vacate.stage(abs), 1)])
+        assert isinstance(future.exception(), vacate.DeviceError)
+
+
+def test_a_handles_method_says_what_it_cannot_do():
+    with vacate.stage(dict).session() as handle:
+        with pytest.raises(AttributeError, match="'get' stays in the session's worker"):
+            _ = handle.get.weights
+        with pytest.raises(vacate.StageError, match="works only in its own process"):
+            vacate.stage(handle.get)(1)

@@ -72,7 +72,7 @@ def test_it_gives_way_while_its_caller_is_suspended(gpu, gate, program, tmp_path
     gpu.set(release_lag_ms=200, **knobs)
     caller = program(f"""
         import support, vacate
-        warm = vacate.stage(support.hold, keep_warm=600, gpu_memory="2GiB", release_timeout=5)
+        warm = vacate.stage(support.hold, keep_warm=600, release_timeout=5)
         support.Gate({str(tmp_path)!r}).pass_through(warm("1GiB"))
         warm("1GiB")
         print(*(report.verdict for report in vacate.release()))
@@ -246,3 +246,29 @@ def test_a_stage_whose_memory_cannot_be_told_from_a_warm_workers_does_not_wait_f
     embed()
     gate.open()
     assert call.result(60).report.verdict == "released"
+
+
+def test_a_changed_global_or_class_of_an_argument_replaces_the_worker():
+    printed = python("""
+        import vacate
+        FACTOR = OFFSET = 1
+        class Scale:
+            def value(self): return FACTOR
+        apply = vacate.stage(lambda scale: scale.value() + OFFSET, keep_warm=60)
+        print(apply(Scale()))
+        FACTOR = 10
+        print(apply(Scale()))
+        OFFSET = 5
+        print(apply(Scale()), apply(Scale()), [report.calls for report in vacate.release()])
+    """)
+    assert printed == "2\n11\n15 15 [2]\n"
+
+
+def test_a_session_does_not_wait_for_a_warm_call_that_waits_for_it(gpu):
+    with vacate.stage(dict).session():
+        queued = in_background(embed)
+        wait_for(lambda: ("embed", "waiting") in leases())
+        with pytest.raises(vacate.DeviceError, match="session 'dict'"):
+            embed()
+        assert vacate.release() == []
+    assert queued.result()

@@ -53,8 +53,9 @@ class Results:
                 self._errors = (number := self.new_spool()), spool.Writer(self.spool_path(number))
             self.place(index, self._errors[0], self._errors[1].add(failures.WithCauses(error), "exception"))
 
-    def seal(self) -> Sealed:
-        values.dump_of_parts(spool.as_list, self._value, spool.INDEX_PART + self._spools)
+    def seal(self, *, return_exceptions: bool) -> Sealed:
+        opener = spool.as_list_with_errors if return_exceptions else spool.as_list
+        values.dump_of_parts(opener, self._value, spool.INDEX_PART + self._spools)
         return self.unfinished()
 
     def unfinished(self) -> Sealed:

@@ -73,7 +73,7 @@ class Run:
         self._workers = Workers(spec, self._items, results, self._gate, caller, options.return_exceptions)
         self._progress = Progress(caller.emit, None)
         self._unsent = 0  # items that could not be pickled
-        self._read_all = False
+        self._read_all, self._lenient = False, options.return_exceptions
 
     def take(self, iterables: Sequence[Iterable[Any]]) -> Outcome:
         pin = Pin(self._workers.leases)
@@ -108,6 +108,11 @@ class Run:
             finally:
                 signals.lets_signals_through = False
             if item is None:
+                if index < (self._progress.total or 0):
+                    raise ValueError(
+                        f"the map of {self._spec.who} was given {self._progress.total} items, and an iterator that "
+                        f"ended after {index}. Make them equally long."
+                    )
                 self._progress.total, self._read_all = index, True
                 return
             if self._results.recall(index, item):
@@ -143,7 +148,11 @@ class Run:
         if error is None and not whole and self._gate.lets_through(ending.judgement):
             error = self._cancel.interruption or InterruptedError(f"{spec.who} was stopped")
         try:
-            sealed = self._results.seal() if whole and error is None else self._results.unfinished()
+            sealed = (
+                self._results.seal(return_exceptions=self._lenient)
+                if whole and error is None
+                else self._results.unfinished()
+            )
         except OSError as cause:
             sealed, error = None, diagnosis.of_system(spec, "finished, but its outputs could not be stored", cause)
         outcome = lifecycle.through_gate(self._gate, dataclasses.replace(ending, sealed=sealed, error=error))

@@ -10,6 +10,7 @@ from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.drivers import Driver
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.verdict import TOLERANCE, Judgement, Verdict
+from vacate_monitors.views import View
 from vacate_monitors.watch import DeviceWatch
 
 from .._events import Notice
@@ -138,6 +139,9 @@ class Baseline:
             self._fell_at_once = {watch.uuid for watch in self.watches if siblings_word.fell_by_its_word(watch)}
         readable = [watch for watch, _ in self._pending() if not watch.last.reading.error]
         running = self._running_on(readable)
+        for watch in readable:  # the next check has the benefit
+            found = (one for one in running or () if any(b.view is View.HOST_PIDS for b in one.baselines))
+            watch.tracker.unplaced.disown({entry for one in found for entry in one.listed.get(watch.uuid, ())})
         if running:
             pairs = zip(self.watches, self._judgements, strict=True)
             self._judgements = [one if one.clear else self._beside(watch, running) or one for watch, one in pairs]

@@ -12,7 +12,7 @@ from vacate_stages.messages import VALUE_FILE, Job
 from vacate_stages.transport import values
 
 from .._report import Report
-from . import direct, request
+from . import direct, pins, request
 from .cancel import Cancel
 from .gate import Gate, Outcome, Sealed
 from .lifecycle import Tries
@@ -31,6 +31,7 @@ class Resident:
         self.spec, self.home, self.pid = spec, direct.new_home(spec), os.getpid()
         self.session: Session | None = None
         self.closed = False
+        self.classes: dict[type, bytes] = {}  # digests of those that came to its worker by value, in arguments
         self._scratch = direct.new_scratch(spec)
         self._arguments, self._value = self._scratch.path / "arguments", self._scratch.path / VALUE_FILE
         self._cancel, self._lock = Cancel(), threading.RLock()
@@ -53,6 +54,11 @@ class Resident:
         finally:
             self._cancel.outer = before
             self._lock.release()
+
+    @property
+    def may_wait_for_us(self) -> bool:
+        """Whether another thread is queueing for its worker, perhaps behind a session that this one has open."""
+        return self.session is None and self.current_call() is not None and bool(pins.pinned())
 
     def current_call(self) -> Cancel | None:
         """What would cancel the call that is running now. Any thread may ask."""

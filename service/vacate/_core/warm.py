@@ -24,7 +24,7 @@ from .cancel import Cancel, Level, NotStarted
 from .direct import Finished
 from .gate import Outcome, Sealed, summary
 from .resident import Resident
-from .spec import StageSpec
+from .spec import Caller, StageSpec
 
 MOST_WORKERS = 16
 
@@ -45,7 +45,7 @@ class _Pool:
             if found is None or found.closed:
                 found = Resident(dataclasses.replace(spec, kind="warm"), _warn_of)
                 self._workers = {key: one for key, one in self._workers.items() if not one.closed}
-                replaced = [one for one in self._workers.values() if _redefines(spec.function, one.spec.function)]
+                replaced = [one for one in self._workers.values() if _replaces(spec, one.spec)]
                 replaced = replaced or [*self._workers.values()][: max(0, len(self._workers) + 1 - MOST_WORKERS)]
                 atexit.unregister(_release_at_exit)
                 atexit.register(_release_at_exit)  # here, since a worker forgets what was registered before its fork
@@ -70,6 +70,8 @@ def call(spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel
             resident, replaced = _pool.find(spec, key)
             for outcome in _end_all(replaced, cancel):
                 _warn_of(outcome)
+            if resident.may_wait_for_us:  # a call of its own either runs, or says what is in its way
+                return direct.call(spec, args, kwargs, caller=Caller(cancel=cancel))
             with resident.turn(cancel):
                 if not resident.closed:
                     try:
@@ -83,6 +85,12 @@ def call(spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel
 def _call(resident: Resident, function: Any, call: tuple[None, Any, Any], began: float) -> Finished:
     written, output_dir = resident.write(call, function), f"{resident.home}/files-{next(_call_numbers)}"
     try:
+        classes = {one: pickling.digest(one) for one in written.pickler.by_value if isinstance(one, type)}
+        if any(resident.classes.get(one, digest) != digest for one, digest in classes.items()) and resident.session:
+            resident.end()  # a worker keeps the first copy of a class
+            _warn_of(resident.tries.outcome())
+            resident.start_afresh()
+        resident.classes |= classes
         while resident.session or _load(resident, function, written, output_dir):
             assert resident.session
             answer = resident.session.submit(resident.job(written, output_dir, own_output=True))
@@ -127,8 +135,11 @@ def _key(spec: StageSpec) -> Hashable | None:
     return code, spec.name, tuple(options.values()), cwd, tuple(sys.path)
 
 
-def _redefines(new: Any, old: Any) -> bool:
-    """Whether it is a new version of the same function, as when a notebook's cell is run again."""
+def _replaces(spec: StageSpec, earlier: StageSpec) -> bool:
+    """Whether it is the same stage after a change, such as of a global, or a notebook's cell that is run again."""
+    new, old = spec.function, earlier.function
+    if new is old:
+        return spec.options == earlier.options
     names = [(getattr(one, "__module__", None), getattr(one, "__qualname__", "<lambda>")) for one in (new, old)]
     same_name = names[0] == names[1] and "<lambda>" not in names[0][1]
     return same_name and getattr(new, "__code__", None) is not getattr(old, "__code__", None)
@@ -148,7 +159,7 @@ def release() -> list[Report]:
 
 def _end_all(residents: Sequence[Resident], cancel: Cancel) -> list[Outcome]:
     outcomes = []
-    for resident in residents:
+    for resident in (one for one in residents if not one.may_wait_for_us):
         with contextlib.suppress(NotStarted), resident.turn(cancel):
             if resident.session:
                 resident.close()

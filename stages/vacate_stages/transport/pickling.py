@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import typing
+import uuid
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -24,10 +25,14 @@ from . import classes
 _MOST_DECORATORS = 20
 _CACHED = type(functools.cache(abs))
 _called_a_stage_on_import: "weakref.WeakSet[ModuleType]" = weakref.WeakSet()
+_cache_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_caches: dict[str, Any] = {}  # in a worker, by token
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also notes the code that it meets, from which the libraries to preload are found."""
+
+    shares_caches = True  # a cached function that reaches one worker twice is the same function there
 
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
@@ -42,7 +47,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is MethodType and getattr(type(obj.__self__), getattr(obj, "__name__", ""), None) is obj.__func__:
             return _bound, (obj.__func__, obj.__self__)
         if kind is _CACHED and self._is_unreachable_by_name(obj):  # its cache stays behind
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+            token = _cache_tokens.setdefault(obj, uuid.uuid4().hex) if self.shares_caches else None
+            return _cached, (obj.__wrapped__, obj.cache_parameters(), token)
         if kind is functools.cached_property:  # before Python 3.12, it has a lock
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is TypeVar and _must_travel_by_value(sys.modules.get(obj.__module__)):
@@ -83,6 +89,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class ResultPickler(Pickler):
     """A result never brings the GPU into the caller."""
+
+    shares_caches = False
 
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
         super().__init__(file, buffer_callback)
@@ -138,8 +146,9 @@ def _bound(function: Any, instance: object) -> MethodType:
     return MethodType(own if same else function, instance)
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _cached(function: Callable[..., Any], parameters: dict[str, Any], token: str | None = None) -> Any:
+    cached = functools.lru_cache(**parameters)(function)
+    return _caches.setdefault(token, cached) if token else cached
 
 
 def _same(value: Any) -> Any:

@@ -73,10 +73,26 @@ def dump_all(produced: Iterable[Any], path: Path) -> None:
         raise
 
 
-def as_list(index: memoryview, *spools: memoryview) -> list[Any]:
+def as_list(index: memoryview, *spools: memoryview, keep_errors: bool = False) -> list[Any]:
     """All the values. Their large buffers stay in the mapped files."""
     _check((index, *spools))
-    return [_load(spools[one], *location, copy=False) for one, *location in ENTRY.iter_unpack(index[len(HEADER) :])]
+    found: list[Any] = []
+    # An iterator over the view would hold on to it, and Python crashes when it collects such a pair from a traceback.
+    for at in range(len(HEADER), len(index), ENTRY.size):
+        number, offset, length = ENTRY.unpack_from(index, at)
+        try:
+            found.append(_load(spools[number], offset, length, copy=False))
+        except Exception as cause:
+            error = pickle.UnpicklingError(f"the value of item {len(found)} gave {type(cause).__name__}: {cause}")
+            if not keep_errors:
+                raise error from cause
+            found.append(error)
+    return found
+
+
+def as_list_with_errors(index: memoryview, *spools: memoryview) -> list[Any]:
+    """The same, with an exception in the place of a value that cannot be read."""
+    return as_list(index, *spools, keep_errors=True)
 
 
 class Items(Sequence[Any]):
