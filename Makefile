@@ -3,18 +3,26 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
 PYTEST_FLAGS := -q --timeout 300
+LONG_TESTS := tests/sharing tests/test_soak.py tests/test_installed.py
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint test-frameworks test-flink test-tfx test-deploy bench soak
+.PHONY: bytecode demo test test-long lint test-frameworks test-flink test-tfx test-deploy bench soak campaign
 
 demo: $(VENV)/ready
 	$(BIN)/vacate run docs/examples/flights.py
 
-test: $(VENV)/ready
-	$(BIN)/pytest $(PYTEST_FLAGS) -n 2 --dist loadgroup -m "not gpu"
+# Tests start thousands of Pythons, and where those may not write bytecode, each would compile vacate again.
+bytecode: $(VENV)/ready
+	$(BIN)/python -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
+
+test: bytecode
+	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" $(addprefix --ignore ,$(LONG_TESTS))
+
+test-long: bytecode
+	$(BIN)/pytest $(PYTEST_FLAGS) -n 2 --dist loadgroup $(LONG_TESTS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -26,6 +34,10 @@ lint: $(VENV)/ready
 
 soak: $(VENV)/ready
 	SOAK_STAGES=1000 $(BIN)/pytest -q -s tests/test_soak.py
+
+campaign: $(VENV)/ready
+	$(BIN)/python tests/sharing/histories.py 100000
+	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/campaign.py 200
 
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -94,6 +95,12 @@ def hold(size, gate=None):
     if gate:
         gate.pass_through(os.getpid())
     return os.getpid()
+
+
+def deaf(size, gate=None):
+    """The same, in a worker that does not say what it holds."""
+    signal.signal(signal.SIGURG, signal.SIG_IGN)
+    return hold(size, gate)
 
 
 class Stranger(subprocess.Popen):

@@ -41,7 +41,7 @@ class Inquiry:
     def __init__(self, driver: Driver, witnesses: Witnesses, root: int) -> None:
         self._driver, self._witnesses, self._root = driver, witnesses, root
         self._next: dict[tuple[str, int], tuple[float, float]] = {}  # when to ask each again, and the pause until then
-        self._measured: set[str] = set()
+        self._failed_to_measure = 0
 
     def place(self, gpu: DeviceWatch, tree: Sequence[Process], *, urgent: bool) -> bool:
         """Find out where the processes stand that have CUDA loaded and no entry. True if one has answered."""
@@ -103,10 +103,9 @@ class Inquiry:
         """Make the fall at the worker's death one that can be recognised. `alone`: it has never had a child."""
         if (account := gpu.tracker.account) is None or gpu.last.unlisted != account.level:
             return
-        leftovers = sum(gpu.leftovers.amounts) if gpu.leftovers else 0  # they have a rule of their own
         entry = next((entry for entry, pid in gpu.attribution.owners.items() if pid == worker.pid), None)
         if size := gpu.last.ours.get(entry or 0):
-            if account.level - leftovers >= size - TOLERANCE:
+            if account.needs_signature(size, listed=True) and not _only_leftovers(gpu, account.level):
                 with self._witnesses.call(worker, gpu.cuda_uuid) as ask:
                     self._sign(account, ask, size)
         elif alone and account.basis == "levels" and worker.pid in gpu.tracker.unplaced.with_context:
@@ -114,9 +113,12 @@ class Inquiry:
                 context, pages = self._context_cost(gpu, ask), ask("count")
                 if context and pages is not None:
                     gpu.said = size = context + pages
-                    gpu.said_at_level, spare = gpu.last.reading.used, account.level - 2 * size + TOLERANCE
-                    signature = self._sign(account, ask, size) if spare >= leftovers else 0
-                    if signature or spare < 0:
+                    gpu.said_at_level = gpu.last.reading.used
+                    if _only_leftovers(gpu, account.level - size):
+                        return
+                    if not account.needs_signature(size, listed=False):
+                        account.take_its_word(size, 0)
+                    elif signature := self._sign(account, ask, size):
                         account.take_its_word(size, signature)
 
     def sign_children(self, gpu: DeviceWatch, tree: Sequence[Process], worker: int) -> None:
@@ -138,7 +140,7 @@ class Inquiry:
     def _context_cost(self, gpu: DeviceWatch, ask: Conversation) -> int | None:
         """If it is not known, the process makes a second context. The total must rise and fall alike, twice."""
         known = self._witnesses.context_cost(gpu.cuda_uuid)
-        if known or gpu.uuid in self._measured:
+        if known or self._failed_to_measure >= _TRIES:
             return known
         steps: list[int] = []
         for _ in range(2 * _TRIES):
@@ -152,8 +154,13 @@ class Inquiry:
                     self._witnesses.note_context_cost(gpu.cuda_uuid, known := step)
                     break
                 steps.append(step)
-        self._measured.add(gpu.uuid)
+        self._failed_to_measure += known is None
         return known
+
+
+def _only_leftovers(gpu: DeviceWatch, others: int) -> bool:
+    """What earlier stages have left has a rule of its own."""
+    return gpu.leftovers is not None and others <= sum(gpu.leftovers.amounts) + gpu.leftovers.floor + TOLERANCE
 
 
 def _candidates(gpu: DeviceWatch) -> bool:

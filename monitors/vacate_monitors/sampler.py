@@ -72,7 +72,7 @@ class Sampler:
             return math.inf
         return max(_SHORTEST_GLANCE, self._glance_cost / (_GLANCE_SHARE_WHILE_YOUNG if young else _GLANCE_SHARE))
 
-    def glance(self) -> None:
+    def glance(self, *, asks: bool = False) -> None:
         """A sample of the devices alone, which scans the tree only if something has changed."""
         began, before = time.monotonic(), [gpu.last.reading for gpu in self.gpus]
         for gpu in self.gpus:
@@ -83,9 +83,12 @@ class Sampler:
             self._track(known)
         else:
             self._track(self._scan())
-            self._sign_children()
+            if asks:
+                self._ask(urgent=False)
 
-    def _sign_children(self) -> None:
+    def _ask(self, *, urgent: bool) -> None:
+        if any([self.inquiry.place(gpu, self.tree, urgent=urgent) for gpu in self.gpus]):  # noqa: C419 - ask of each
+            self.glance()
         for gpu in self.gpus if len(self.tree) > 1 else ():
             self.inquiry.sign_children(gpu, self.tree, self._worker)
 
@@ -146,11 +149,9 @@ class Sampler:
         for gpu in self.gpus:
             gpu.sample(self._root)
         self._track(self._scan())
-        if any([self.inquiry.place(gpu, self.tree, urgent=urgent) for gpu in self.gpus]):  # noqa: C419 - ask of each
-            self.glance()
+        self._ask(urgent=urgent)
         for gpu in self.gpus:
             gpu.review()
-        self._sign_children()
         # Reading mappings is slow, so it is done only when the answer decides something.
         unsure = [gpu for gpu in self.gpus if not gpu.facts.may_use_gpu and (gpu.use is None or gpu.use > 0)]
         if unsure and any(processes.has_gpu_library(process.pid) is not False for process in self.tree):

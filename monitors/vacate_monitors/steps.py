@@ -132,6 +132,14 @@ class Account(msgspec.Struct):
     def expect(self, amounts: Sequence[int]) -> None:
         self.expected = [*self.expected, *amounts][-_MOST_COMBINED:]
 
+    def needs_signature(self, size: int, *, listed: bool) -> bool:
+        """Whether strangers could well free just as much as a worker of that size: they move, or are its twins."""
+        theirs = self.level - (0 if listed else size)
+        moved = self.moved_at is not None if listed else bool(self.habits) or abs(theirs - self.start) > TOLERANCE
+        return theirs >= size - TOLERANCE and (
+            moved or (theirs + TOLERANCE) % size <= 2 * TOLERANCE or (listed and self.has_rival(size))
+        )
+
     def has_rival(self, size: int) -> bool:
         return any(abs(amount - size) <= self._band for amount, _ in self._others())
 
@@ -143,10 +151,7 @@ class Account(msgspec.Struct):
         return [extra for extra, distance in distances.items() if distance >= enough][:_SIGNATURE_CHOICES]
 
     def take_its_word(self, size: int, signature: int) -> None:
-        """A worker that has no entry is about to end. It says that it held `size`, and has just added `signature`.
-
-        Without a signature, strangers must hold too little to free as much.
-        """
+        """A worker that has no entry is about to end. It says that it held `size`, and has just added `signature`."""
         if not signature:  # rises of that size were its own
             self.rises, self.habits = [], []
         self.basis, self.debts, self.doubts, self.falls = "said", [size + signature], [], []

@@ -46,7 +46,8 @@ class Tracker:
         if (account := self.account) is None or account.basis == "levels":
             return False
         now = time.time()
-        unknown = account.level - account.total > TOLERANCE and now - self._began < _UNKNOWN_SECONDS
+        shared = account.level - account.total > TOLERANCE or bool(self._others)
+        unknown = shared and (now - self._began < _UNKNOWN_SECONDS or bool(self.unplaced.suspects))
         return unknown or now - max(account.moved_at or 0, self._entries_moved_at) < _RESTLESS_SECONDS
 
     @property

@@ -17,6 +17,7 @@ from support import Stranger, cli, forever, hold, wait_for
 from vacate_monitors import drivers, processes
 from vacate_monitors.verdict import TOLERANCE
 from vacate_stages.frameworks import cuda
+from vacate_stages.frameworks.holdings import Holdings
 from vacate_stages.limits import caps
 
 pytestmark = pytest.mark.gpu
@@ -96,3 +97,20 @@ def test_cuda_is_unusable_in_a_fork_only_after_it_has_started():
         return before, cuda.usable_in_forks(), cuda.active_contexts(), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     assert vacate.stage(probe)() == (True, False, [0], 3)
+
+
+def test_a_process_can_count_its_own_memory_and_its_experiments_show_in_the_total(device, rise):
+    def count_and_experiment():
+        holdings, uuid = Holdings(), device.uuid[4:]
+        absent = holdings.do("is_there", uuid, 0)
+        hold("1GiB")
+        steps = []
+        for verb in ("take", "give_back", "add_context", "give_back"):
+            before = drivers.system().read(device.memory_id).used
+            assert holdings.do(verb, uuid, 22 * MiB)
+            steps.append(drivers.system().read(device.memory_id).used - before)
+        return absent, holdings.do("is_there", uuid, 0), holdings.do("count", uuid, 0), steps
+
+    absent, there, counted, steps = vacate.stage(count_and_experiment)()
+    assert (bool(absent), there, steps[:2]) == (False, 1, [22 * MiB, -22 * MiB])
+    assert GiB <= counted <= GiB + TOLERANCE and steps[2] == -steps[3] > TOLERANCE

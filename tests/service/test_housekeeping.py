@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import vacate
-from support import Gate, hold, in_background, kill, python, wait_for
+from support import Gate, deaf, hold, in_background, kill, python, wait_for
 from vacate_stages.transport.output import Relay
 
 DAMAGE = {
@@ -100,7 +100,7 @@ def test_leases_that_cannot_be_read_do_not_mean_that_a_stage_is_alone(gpu, tmp_p
         gates[1].pass_through()
         hold("3GiB", gates[2])
 
-    small = in_background(vacate.stage(hold, gpu_memory="2GiB", release_timeout=0.1), "1GiB", gates[0])
+    small = in_background(vacate.stage(deaf, gpu_memory="2GiB", release_timeout=0.1), "1GiB", gates[0])
     gates[0].news()
     large = in_background(vacate.stage(grow, gpu_memory="4GiB"))
     gates[1].news()
@@ -117,7 +117,7 @@ def test_leases_that_cannot_be_read_do_not_mean_that_a_stage_is_alone(gpu, tmp_p
 
 def test_a_stage_alone_at_first_is_not_killed_for_a_rise_while_the_leases_cannot_be_read(gpu, gate, tmp_path, stranger):
     gpu.set(hide_processes=1)
-    call = in_background(vacate.stage(hold, gpu_memory="2GiB", release_timeout=0).with_report, "1GiB", gate)
+    call = in_background(vacate.stage(deaf, gpu_memory="2GiB", release_timeout=0).with_report, "1GiB", gate)
     gate.news()
     (tmp_path / "runtime/leases").rename(tmp_path / "moved")
     (tmp_path / "runtime/leases").touch()

@@ -116,7 +116,7 @@ class History:
 
     def _last_words(self, account, tracker, at):
         own = self.sizes[WORKER]
-        mistakable = account.level - (0 if self.listed else own) >= own - TOLERANCE
+        mistakable = account.needs_signature(own, listed=self.listed)
         signature = self.chance.choice(account.signatures(own) or [0]) if mistakable else 0
         self.sizes[WORKER] += signature
         if self.listed:

@@ -1,14 +1,13 @@
 """A short stage does not wait for a long one, whatever the driver lists."""
 
 import os
-import signal
 import subprocess
 import sys
 
 import pytest
 
 import vacate
-from support import Gate, hold, in_background, lease_text, wait_for
+from support import Gate, deaf, hold, in_background, lease_text, wait_for
 
 DRIVERS = [{}, {"pid_offset": 4_000_000}, {"hide_processes": 1}, {"usage_not_available": 1}]
 shared = vacate.stage(hold, gpu_memory="4GiB", release_timeout=1)
@@ -18,11 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:vacate. the watchdog cannot")
 def through_a_child(size, gate):
     code = f"import support; support.hold({size!r}, support.Gate(*{gate.__reduce__()[1]!r}))"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def deaf(size, gate):
-    signal.signal(signal.SIGURG, signal.SIG_IGN)
-    return hold(size, gate)
 
 
 @pytest.mark.parametrize("work", [hold, through_a_child])
@@ -39,7 +33,7 @@ def test_a_stage_gets_its_verdict_while_a_later_sibling_runs_on(gpu, tmp_path, k
     error = short.exception(60)
     gpu.set(leak_bytes=0)
     second.open()
-    assert isinstance(error, vacate.MemoryNotReleasedError) if leak else error is None
+    assert isinstance(error, vacate.MemoryNotReleasedError if leak else type(None)), error
     assert long.exception() is None or leak
 
 

@@ -6,10 +6,9 @@ import sys
 
 import pytest
 
-import simgpu
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, cli, forever, give_back, hold, in_background, lease_text, python, wait_for
+from support import CONTEXT, cli, deaf, forever, give_back, hold, in_background, lease_text, python, wait_for
 
 OWN, HOST_PIDS = {}, {"pid_offset": 4_000_000}
 NOTHING, NO_SIZES = {"hide_processes": 1}, {"usage_not_available": 1}
@@ -198,12 +197,5 @@ def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, 
 
 
 def test_a_worker_that_does_not_answer_is_judged_by_levels(gpu):
-    def work():
-        import signal
-
-        signal.signal(signal.SIGURG, signal.SIG_IGN)
-        return hold("1GiB") and simgpu.Ledger().used()
-
     gpu.set(**NOTHING)
-    result = vacate.stage(work).with_report()
-    assert (result.value, result.report.verdict) == (GiB + CONTEXT, "released")
+    assert "back at baseline" in vacate.stage(deaf).with_report("1GiB").report.evidence

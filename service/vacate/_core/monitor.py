@@ -120,7 +120,7 @@ class Monitor:
                 self.sampler.sample(urgent=urgent)
                 self._review(tell_others=True, urgent=urgent)
             else:
-                self.sampler.glance()
+                self.sampler.glance(asks=True)
         except Exception as error:  # a stage that cannot be watched must not run on
             self.failure = error
         if self.stopped_at is None and (self.breach or self.failure or self._cancel.level >= Level.STOP):
