@@ -87,8 +87,8 @@ class DeviceWatch:
     @property
     def attributed(self) -> bool:
         """Whether the stage's memory can be told from a running sibling's."""
-        if self.tracker.account:
-            return self.tracker.account.basis == "listed"
+        if account := self.tracker.account:
+            return account.basis == "listed" and not account.doubts
         return (self.facts.sized or self.attribution.works) and self.last.reading.entries is not None
 
     def sample(self, root: int) -> None:
