@@ -25,6 +25,7 @@ from .cancel import Cancel, Level
 _USUAL_POLL, _RESTLESS_POLL = (0.005, 0.02), (0.0005, 0.0002)
 _LONGEST_POLL = 0.05
 _SIBLINGS_GRACE_SECONDS = 3.0
+_STANDING_SECONDS = 0.5
 _BEFORE_BLAMING_WARM_SECONDS = 1.0  # most memory that lags is back by then
 
 
@@ -77,6 +78,7 @@ class Baseline:
         self._first_check: float | None = None
         self._restored = False
         self._fell_at_once: set[str] = set()  # devices whose use fell, as the worker died, by all that it said it held
+        self._standing: dict[str, tuple[int | None, float]] = {}  # each device's use, and since when
         self.markers: Markers | None = None  # where another process may leave the verdict
 
     @classmethod
@@ -164,7 +166,12 @@ class Baseline:
 
     def _beside(self, watch: DeviceWatch, running: Sequence[Record]) -> Judgement | None:
         earlier = {one.id for one in running if self._restored or (one.id, watch.uuid) in self._siblings_floors}
-        return siblings_word.judge(watch, running, earlier, fell_at_once=watch.uuid in self._fell_at_once)
+        at_once, level, now = watch.uuid in self._fell_at_once, watch.last.reading.used, time.monotonic()
+        if self._standing.get(watch.uuid, (None, now))[0] != level:
+            self._standing[watch.uuid] = level, now
+        if not at_once and now - self._standing.get(watch.uuid, (None, now))[1] < _STANDING_SECONDS:
+            return None  # a stranger that shrinks passes through every level
+        return siblings_word.judge(watch, running, earlier, fell_at_once=at_once)
 
     def remember_leftovers(self) -> None:
         """Call it on giving up, before the lease ends, so that no later stage takes this memory for its own."""

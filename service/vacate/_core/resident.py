@@ -105,10 +105,10 @@ class Resident:
             self.tries.add(session.close())
 
     def close(self) -> None:
-        self.closed = True
         try:
             self.end()
         finally:
+            self.closed = True  # only now, so that its successor starts after its verdict
             self._scratch.close()
 
     def _attend(self, session: Session) -> None:

@@ -16,12 +16,22 @@ def fell_by_its_word(watch: DeviceWatch) -> bool:
     return bool(account and account.basis == "said" and account.fallen >= account.total - TOLERANCE)
 
 
+def _fell_short(watch: DeviceWatch) -> bool:
+    """Most of what the worker said that it held has come back, but not all."""
+    account = watch.tracker.account
+    if not account or account.basis != "said" or account.fell_roughly(watch.last.at):
+        return False
+    return bool(account.broken) or any(fall.size > account.total / 2 for fall in account.falls)
+
+
 def judge(
     watch: DeviceWatch, running: Sequence[Record], earlier: Collection[str], *, fell_at_once: bool
 ) -> Judgement | None:
     """None unless that accounts for all the memory in use. The `earlier` leases are part of the stage's baseline."""
     now = watch.last
     if now.unowned is None or now.ours or watch.leftovers or watch.tracker.unplaced.suspects:
+        return None
+    if _fell_short(watch):
         return None
     holds = {}
     for sibling in running:

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,28 @@ from .spec import Caller, StageSpec
 MOST_WORKERS = 16
 
 
+class Owner:
+    """Has one warm worker for all the calls that name it. If a worker's memory stays, the next call fails."""
+
+    def __init__(self) -> None:
+        self.failure: Outcome | None = None
+
+    def note_end(self, outcome: Outcome) -> None:
+        _warn_of(outcome)
+        if outcome.error and outcome.unreleased:
+            self.failure = outcome
+
+    def take_failure(self) -> Outcome | None:
+        failure, self.failure = self.failure, None
+        return failure
+
+    def release(self) -> None:
+        """End its worker, and raise if that fails."""
+        _release(_pool.under(self))
+        if (failure := self.take_failure()) and failure.error:
+            raise failure.error
+
+
 class _Pool:
     def __init__(self) -> None:
         self._reset()
@@ -43,7 +65,7 @@ class _Pool:
         with self._lock:
             found, replaced = self._workers.pop(key, None), []
             if found is None or found.closed:
-                found = Resident(dataclasses.replace(spec, kind="warm"), _warn_of)
+                found = Resident(dataclasses.replace(spec, kind="warm"), _listener(key))
                 self._workers = {key: one for key, one in self._workers.items() if not one.closed}
                 replaced = [one for one in self._workers.values() if _replaces(spec, one.spec)]
                 replaced = replaced or [*self._workers.values()][: max(0, len(self._workers) + 1 - MOST_WORKERS)]
@@ -51,6 +73,10 @@ class _Pool:
                 atexit.register(_release_at_exit)  # here, since a worker forgets what was registered before its fork
             self._workers[key] = found
             return found, replaced
+
+    def under(self, key: Hashable) -> list[Resident]:
+        with self._lock:
+            return [self._workers[key]] if key in self._workers else []
 
     def all(self) -> list[Resident]:
         with self._lock:
@@ -61,9 +87,11 @@ _pool = _Pool()
 _call_numbers = itertools.count(1)
 
 
-def call(spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> Finished:
+def call(
+    spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel, owner: Owner | None = None
+) -> Finished:
     began = time.monotonic()
-    if (key := _key(spec)) is None:
+    if (key := owner or _key(spec)) is None:
         return direct.call(spec, args, kwargs)  # which says what it is that cannot be pickled
     with cancel.deferring_signals(), contextlib.suppress(NotStarted):
         while True:
@@ -75,14 +103,16 @@ def call(spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel
             with resident.turn(cancel):
                 if not resident.closed:
                     try:
-                        return _call(resident, spec.function, (None, args, kwargs), began)
+                        return _call(resident, spec.function, (None, args, kwargs), began, owner)
                     finally:
                         if resident.session is None:
                             resident.close()
     return Finished(Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="warm")))
 
 
-def _call(resident: Resident, function: Any, call: tuple[None, Any, Any], began: float) -> Finished:
+def _call(
+    resident: Resident, function: Any, call: tuple[None, Any, Any], began: float, owner: Owner | None
+) -> Finished:
     written, output_dir = resident.write(call, function), f"{resident.home}/files-{next(_call_numbers)}"
     try:
         classes = {one: pickling.digest(one) for one in written.pickler.by_value if isinstance(one, type)}
@@ -91,7 +121,11 @@ def _call(resident: Resident, function: Any, call: tuple[None, Any, Any], began:
             _warn_of(resident.tries.outcome())
             resident.start_afresh()
         resident.classes |= classes
-        while resident.session or _load(resident, function, written, output_dir):
+        while True:
+            if owner and (failure := owner.take_failure()):
+                return Finished(failure)
+            if not (resident.session or _load(resident, function, written, output_dir)):
+                break
             assert resident.session
             answer = resident.session.submit(resident.job(written, output_dir, own_output=True))
             if answer is not None:
@@ -99,13 +133,17 @@ def _call(resident: Resident, function: Any, call: tuple[None, Any, Any], began:
                 return _early(resident, answer, resident.session.report_so_far(output_dir, began))
             resident.end()
             if resident.tries.last.while_idle and resident.tries.last.report.calls:  # it had served its turn
-                _warn_of(resident.tries.outcome())
+                _listener(owner)(resident.tries.outcome())
                 resident.start_afresh()
             elif not resident.tries.again():
                 break
         return Finished.of(resident.tries.outcome())
     finally:
         resident.forget(written)
+
+
+def _listener(key: Hashable) -> Callable[[Outcome], None]:
+    return key.note_end if isinstance(key, Owner) else _warn_of
 
 
 def _load(resident: Resident, function: Any, first: values.Written, output_dir: str) -> bool:
@@ -147,9 +185,13 @@ def _replaces(spec: StageSpec, earlier: StageSpec) -> bool:
 
 def release() -> list[Report]:
     """End this process's warm workers, each after its current call, and give their reports once they are verified."""
+    return _release(_pool.all())
+
+
+def _release(residents: Sequence[Resident]) -> list[Report]:
     cancel, outcomes = Cancel(), []
     with cancel.deferring_signals():
-        outcomes = _end_all(_pool.all(), cancel)
+        outcomes = _end_all(residents, cancel)
     for outcome in outcomes:
         outcome.warn()
     if failed := next((outcome.error for outcome in outcomes if outcome.error), None):

@@ -1,41 +1,52 @@
-"""The two DoFns in the runner's process: one makes a stage call of each bundle, the other hands on its outputs.
+"""The two DoFns in the runner's process: one has a worker process each bundle, the other hands on its outputs.
 
-No lease is held between elements, nor while outputs move on, so fused steps cannot wait for each other.
+Between elements, and while outputs move on, no lease is held but that of an idle warm worker, which gives way.
+So fused steps cannot wait for each other.
 """
 
 import contextlib
+import os
 import pickle
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
 import apache_beam as beam
-from apache_beam.metrics import Metrics
 from apache_beam.metrics.execution import MetricUpdater
-from apache_beam.options.value_provider import RuntimeValueProvider
 
 from vacate_stages.transport import pickling
 
-from .._core import direct
+from .._core import direct, warm
+from .._core.cancel import Cancel
 from .._core.spec import StageSpec
 from .._options import Options
-from .._report import Report
-from . import _chunks, _worker
+from . import _chunks, _sides, _tries
+from ._settings import Settings
+from ._shared import owners
+from ._step import Bundle, Files, Step
+from ._worker import Host
 
 
 class RunBundle(beam.DoFn):  # type: ignore[misc]
-    def __init__(self, step: _worker.Step, name: str, options: Options) -> None:
+    def __init__(self, step: Step, name: str, options: Options, step_id: str, *, ends_worker: bool) -> None:
         self._step, self._name, self._options = step, name, options
+        self._id, self._ends_worker = step_id, ends_worker
+
+    def setup(self) -> None:
+        self._lasting, self._files = contextlib.ExitStack(), contextlib.ExitStack()
+        self._owner = owners.join(self._id) if self._options.keep_warm else None
+        if self._owner and self._ends_worker:
+            self._lasting.callback(owners.leave, self._id)
+        self._lasting.callback(self._files.close)
+        self._journal, self._side_file = _spool(self._lasting), _spool(self._lasting)
+        self._side_writer = _sides.Writer(self._side_file, self._step.constant_sides)
+        self._host = Host(self._step, Settings.here())
 
     def start_bundle(self) -> None:
-        self.teardown()  # a bundle that failed upstream never finished
-        self._files = contextlib.ExitStack()
-        self._inputs, self._outputs = self._spool(), self._spool()
+        self._files.close()  # a bundle that failed upstream never finished
+        self._inputs, self._outputs = _spool(self._files), _spool(self._files)
         self._chunker = _chunks.Chunker(self._write, pickling.Pickler, "an input element")
         self._sides: dict[Any, tuple[Any, ...]] = {}
-
-    def _spool(self) -> IO[bytes]:
-        return self._files.enter_context(tempfile.TemporaryFile())  # it has no name, so no failure leaves it behind
 
     def _write(self, chunk: bytes, _: object) -> None:
         self._inputs.write(chunk)
@@ -51,12 +62,14 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
             self._inputs.flush()
             if not self._inputs.tell() and not self._step.acts_on_empty_bundles:
                 return
-            files = self._inputs.fileno(), self._outputs.fileno()
-            arguments = self._step, self._sides, RuntimeValueProvider.runtime_options, *files
-            spec = StageSpec(_worker.run_bundle, self._name, self._options, descriptors=files)
-            result = direct.call(spec, arguments, {}, direct.Returning()).result()
+            files = Files(*(file.fileno() for file in (self._inputs, self._outputs, self._side_file, self._journal)))
+            bundle = Bundle(os.getpid(), files, self._side_writer.table(self._sides), {}, last=self._owner is None)
             self._sides = {}
-            _measure(result.report)
+            try:
+                _tries.run(self._step, self._options, bundle, self._call)
+            except Exception as error:
+                _name_the_step(error, self._step.label)
+                raise
             for record in _chunks.records_in(self._outputs):
                 if isinstance(record, list):
                     for metric, value in record:
@@ -64,22 +77,30 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
                 else:
                     yield record
 
+    def _call(self, bundle: Bundle) -> direct.Finished:
+        if self._owner:
+            return warm.call(StageSpec(self._host.run, self._name, self._options), [bundle], {}, Cancel(), self._owner)
+        spec = StageSpec(self._host.run, self._name, self._options, descriptors=tuple(bundle.files))
+        return direct.call(spec, [bundle], {}, direct.Returning())
+
     def teardown(self) -> None:
-        if hasattr(self, "_files"):
-            self._files.close()
+        if hasattr(self, "_lasting"):
+            self._lasting.close()
 
 
-def _measure(report: Report) -> None:
-    queued, release = report.seconds.queued, report.seconds.release
-    figures = {
-        "gpu_peak_bytes": report.gpu_peak_bytes,
-        "host_peak_bytes": report.host_peak_bytes,
-        "queue_ms": None if queued is None else round(queued * 1000),
-        "release_ms": None if release is None or not report.devices else round(release * 1000),
-    }
-    for name, figure in figures.items():
-        if figure is not None:
-            Metrics.distribution("vacate", name).update(figure)
+def _spool(stack: contextlib.ExitStack) -> IO[bytes]:
+    return stack.enter_context(tempfile.TemporaryFile())  # it has no name, so no failure leaves it behind
+
+
+def _name_the_step(error: Any, label: str) -> None:
+    """Beam would name our inner step, and make a copy of the error that lacks its report."""
+    if error.args and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]} [while running '{label}']", *error.args[1:])
+        error._tagged_with_step = True
+
+
+def end_worker(_: object, step_id: str, outputs: object) -> None:
+    owners.leave(step_id, for_good=True)
 
 
 class Emit(beam.DoFn):  # type: ignore[misc]

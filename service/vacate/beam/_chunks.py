@@ -25,6 +25,13 @@ class Chunker:
 
     def __init__(self, write: Callable[[bytes, list[Run]], None], pickler: type[pickling.Pickler], what: str) -> None:
         self._write, self._kind, self._what = write, pickler, what
+        self._classes: dict[type, int] = {}  # one that travels by value would be long to repeat in each pickle
+
+        def persistent_id(_: object, one: object, classes: dict[type, int] = self._classes) -> int | None:
+            return classes.setdefault(one, len(classes)) if isinstance(one, type) else None
+
+        self._file = io.BytesIO()
+        self._value_kind = type("Pickler", (pickler,), {"persistent_id": persistent_id})
         self._start()
 
     def _start(self) -> None:
@@ -32,13 +39,8 @@ class Chunker:
         self._last: tuple[Any, ...] = ()
         self._values: list[Any] = []
         self._size = 0
-        self._classes: dict[type, int] = {}  # one that travels by value would be long to repeat in each pickle
-
-        def persistent_id(_: object, one: object) -> int | None:
-            return self._classes.setdefault(one, len(self._classes)) if isinstance(one, type) else None
-
-        self._file = io.BytesIO()
-        self._pickler = type("Pickler", (self._kind,), {"persistent_id": persistent_id})(self._file)
+        self._classes.clear()
+        self._pickler = self._value_kind(self._file)
 
     def add(self, element: Any, tag: str | None = None) -> None:
         if (place := (tag, element.timestamp_micros, element.windows, element.pane_info)) != self._last:
@@ -70,13 +72,21 @@ class Chunker:
             self._start()
 
 
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytearray, classes: list[type]) -> None:
+        self._classes = classes
+        super().__init__(io.BytesIO(pickled))
+
+    def persistent_load(self, number: int) -> type:
+        return self._classes[number]
+
+
 def elements_in(chunk: tuple[list[Run], list[type]]) -> Iterator[tuple[str | None, Any]]:
     """Each element of an unpickled chunk, with its tag."""
     runs, classes = chunk
-    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(classes.__getitem__)})
     for tag, place, values in runs:
         for value in values:
-            yield tag, place.with_value(unpickler(io.BytesIO(value)).load() if type(value) is bytearray else value)
+            yield tag, place.with_value(_Unpickler(value, classes).load() if type(value) is bytearray else value)
 
 
 def records_in(file: IO[bytes]) -> Iterator[Any]:

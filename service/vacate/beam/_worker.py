@@ -1,147 +1,150 @@
-"""One bundle, inside its worker. Beam's own DoFnRunner calls the DoFn, so it behaves as in a ParDo."""
+"""A step's bundles, inside its worker. Beam's own DoFnRunner calls the DoFn, so it behaves as in a ParDo."""
 
-import collections
+import contextlib
+import functools
 import itertools
-import pickle
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Iterator
 from typing import IO, Any
 
-import apache_beam as beam
-from apache_beam.metrics.cells import CounterCell
-from apache_beam.options.value_provider import RuntimeValueProvider
 from apache_beam.runners import common
 from apache_beam.runners.worker import statesampler
-from apache_beam.utils.counters import CounterFactory
-from apache_beam.utils.windowed_value import WindowedBatch, WindowedValue
+from apache_beam.utils.windowed_value import WindowedBatch
 
 from vacate_stages.process import worker
-from vacate_stages.transport import pickling
 
-from . import _chunks
+from .._events import log
+from . import _chunks, _sides
+from ._journal import IDLE, Journal
+from ._outputs import MetricRecorder, Receivers
+from ._settings import Settings
+from ._step import Bundle, Handling, Step, dead_letter
 
 _BATCH_SIZE = 4096  # as Beam's own, for process_batch
-_UPDATES_PER_RECORD = 4096
-
-Sides = dict[Any, tuple[Any, ...]]  # the side inputs' values for each window, or for None if they have no windows
 
 
-@dataclass(frozen=True)
-class Step:
-    dofn: Any
-    args: list[Any]  # with placeholders where side inputs go
-    kwargs: dict[str, Any]
-    windowing: Any
-    multimaps: list[bool]  # for each side input
-    windowed_sides: bool
+class Host:
+    """Has the DoFn from `setup`, at the worker's first bundle, to `teardown`, at the worker's end."""
 
-    @property
-    def acts_on_empty_bundles(self) -> bool:
-        names = "start_bundle", "finish_bundle"
-        return any(getattr(type(self.dofn), name) is not getattr(beam.DoFn, name) for name in names)
+    def __init__(self, step: Step, settings: Settings) -> None:
+        self._step, self._settings = step, settings
+        self._sides = _sides.Reader(step.multimaps, step.windowed_sides)
+        self._first_runner: Any = None
 
+    def run(self, bundle: Bundle) -> bool:
+        """Go on from where the journal says. False if the rest needs a fresh worker."""
+        with contextlib.ExitStack() as stack:
+            modes = "rb", "r+b", "rb", "r+b"
+            inputs, outputs, sides, journal = (
+                stack.enter_context(open(_path(bundle.pid, fd), mode))
+                for fd, mode in zip(bundle.files, modes, strict=True)
+            )
+            self._settings.install()
+            views = self._sides.views(sides, bundle.sides)
+            attempt, complete = _Attempt(self._step, views, outputs, Journal(journal.fileno())), False
+            try:
+                if self._first_runner is None:
+                    attempt.call(attempt.runner.setup)
+                    self._first_runner = attempt.runner
+                    worker.before_leaving(self._tear_down)
+                complete = attempt.run(inputs, bundle.deaths)
+            finally:
+                if bundle.last or not complete:  # Beam, too, never uses a DoFn again after a failed bundle
+                    worker.leave_after_this_job()
+                    attempt.call(self._tear_down)
+            attempt.save()
+            return complete
 
-def run_bundle(step: Step, sides: Sides, runtime_options: Any, inputs_fd: int, outputs_fd: int) -> None:
-    """Writes pickles to the outputs: a windowed chunk of elements, or a list of metric updates."""
-    passed = worker.passed_descriptors()
-    if runtime_options is not None:
-        RuntimeValueProvider.set_runtime_options(runtime_options)
-    with open(passed[inputs_fd], "rb") as inputs, open(passed[outputs_fd], "wb") as outputs:
-        outputs.seek(0)
-        outputs.truncate()  # of what an attempt that crashed has left
-        receivers, metrics = _Receivers(step, outputs), _MetricRecorder(outputs)
-        statesampler.set_current_tracker(metrics)
-        views = [_SideInput(step, sides, position) for position in range(len(step.multimaps))]
-        runner = common.DoFnRunner(step.dofn, step.args, step.kwargs, views, step.windowing, receivers)
-        runner.setup()
-        try:
-            runner.start()
-            chunks = map(_chunks.elements_in, _chunks.records_in(inputs))
-            _process(step.dofn, runner, (element for chunk in chunks for _, element in chunk))
-            runner.finish()
-            receivers.chunker.flush()
-        finally:
+    def _tear_down(self) -> None:
+        runner, self._first_runner = self._first_runner, None
+        if runner:
             runner.teardown()
-        metrics.flush()
 
 
-def _process(dofn: Any, runner: Any, elements: Iterable[Any]) -> None:
-    if dofn._process_defined:
-        for element in elements:
-            runner.process(element)
-        return
-    while some := list(itertools.islice(elements, _BATCH_SIZE)):
-        for batch in WindowedBatch.from_windowed_values(some, produce_fn=dofn.input_batch_converter.produce_batch):
-            runner.process_batch(batch)
+def _path(pid: int, fd: int) -> str:
+    """A worker that stays has no copies of later bundles' descriptors."""
+    passed = worker.passed_descriptors()
+    return f"/proc/{os.getpid()}/fd/{passed[fd]}" if fd in passed else f"/proc/{pid}/fd/{fd}"
 
 
-class _SideInput:
-    def __init__(self, step: Step, sides: Sides, position: int) -> None:
-        self._windowed = step.windowed_sides
-        view = _multimap if step.multimaps[position] else lambda value: value
-        self._values = {window: view(values[position]) for window, values in sides.items()}
+class _Attempt:
+    """One worker's part of one bundle."""
 
-    def __getitem__(self, window: Any) -> Any:
-        return self._values[window if self._windowed else None]
+    def __init__(self, step: Step, views: list[_sides.View], outputs: IO[bytes], journal: Journal) -> None:
+        self._step, self._views, self._outputs, self._journal = step, views, outputs, journal
+        journal.begin_try()
+        outputs.seek(journal.read().written)
+        outputs.truncate()  # of what a worker that died has left
+        self._receivers, self._metrics = Receivers(step, outputs), MetricRecorder(outputs)
+        statesampler.set_current_tracker(self._metrics)
+        self.runner = common.DoFnRunner(step.dofn, step.args, step.kwargs, views, step.windowing, self._receivers)
+        if step.model:
+            step.model.journal = journal
 
-    def is_globally_windowed(self) -> bool:
-        return not self._windowed
+    def call(self, method: Any) -> Any:
+        """For work that is no element's, and so never makes a dead letter."""
+        began = time.monotonic()
+        with self._journal.time_limit(self._step.handling.other_seconds if self._step.handling else None):
+            value = method()
+        if self._step.handling or self._step.model:
+            worker.check_growth(time.monotonic() - began)
+        return value
 
+    def run(self, inputs: IO[bytes], deaths: dict[int, BaseException]) -> bool:
+        step, runner, complete = self._step, self.runner, True
+        chunks = map(_chunks.elements_in, _chunks.records_in(inputs))
+        elements = (element for chunk in chunks for _, element in chunk)
+        self.call(runner.start)
+        if not step.dofn._process_defined:
+            self.call(functools.partial(self._process_batches, elements))
+        elif step.handling or step.model:
+            complete = self._process_and_note(elements, deaths)
+        else:
+            for element in elements:
+                runner.process(element)
+        self.call(runner.finish)
+        return complete
 
-def _multimap(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
-    found = collections.defaultdict(list)
-    for key, value in pairs:
-        found[key].append(value)
-    return found
+    def _process_batches(self, elements: Iterator[Any]) -> None:
+        produce = self._step.dofn.input_batch_converter.produce_batch
+        while some := list(itertools.islice(elements, _BATCH_SIZE)):
+            for batch in WindowedBatch.from_windowed_values(some, produce_fn=produce):
+                self.runner.process_batch(batch)
 
+    def _process_and_note(self, elements: Iterator[Any], deaths: dict[int, BaseException]) -> bool:
+        step, journal = self._step, self._journal
+        for at, element in itertools.islice(enumerate(elements), journal.read().done, None):
+            if step.model and self._views:
+                metadata = self._views[0][element.windows[0]]
+                if not self.call(functools.partial(step.model.load_for, metadata)):
+                    return False
+            if step.handling and at in deaths:
+                self._emit_dead_letter(step.handling, element, deaths[at])
+            else:
+                journal.change(at=at, began=(began := time.monotonic()))
+                with journal.time_limit(step.handling.element_seconds if step.handling else None):
+                    self.runner.process(element)
+                worker.check_growth(time.monotonic() - began, lambda: journal.change(began=0.0))
+            if step.model:
+                step.model.end_batch(failed=at in deaths)
+            if step.holds_back:
+                journal.change(at=IDLE)
+            else:
+                self.save(done=at + 1, at=IDLE, rows=0)
+        return True
 
-class _Receivers(dict[str | None, Any]):
-    def __init__(self, step: Step, outputs: IO[bytes]) -> None:
-        self.chunker = _chunks.Chunker(self._write, pickling.ResultPickler, "an output element")
-        self._step, self._outputs = step, outputs
+    def _emit_dead_letter(self, handling: Handling, element: Any, error: BaseException) -> None:
+        if handling.callback:
+            try:
+                handling.callback(error, element.value)
+            except Exception:
+                log.warning("vacate: on_failure_callback has failed", exc_info=True)
+        self._receivers[handling.tag].receive(element.with_value(dead_letter(element.value, error)))
 
-    def __missing__(self, tag: str | None) -> Any:
-        return self.setdefault(tag, _Receiver(self.chunker, tag, self._step.dofn.output_batch_converter))
-
-    def _write(self, chunk: bytes, runs: list[_chunks.Run]) -> None:
-        # The earliest timestamp holds the watermark back, should the runner put a break before the next step.
-        first = min(
-            (place for _, place, _ in runs if place.windows), key=lambda one: one.timestamp_micros, default=None
-        )
-        if first is not None:
-            pickling.Pickler(self._outputs).dump(WindowedValue(chunk, first.timestamp, tuple(first.windows[:1])))
-
-
-class _Receiver(common.Receiver):  # type: ignore[misc]
-    def __init__(self, chunker: _chunks.Chunker, tag: str | None, converter: Any) -> None:
-        self._chunker, self._tag, self._converter = chunker, tag, converter
-
-    def receive(self, element: Any) -> None:
-        self._chunker.add(element, self._tag)
-
-    def receive_batch(self, batch: Any) -> None:
-        for element in batch.as_windowed_values(self._converter.explode_batch):
-            self._chunker.add(element, self._tag)
-
-
-class _MetricRecorder(statesampler.StateSampler):  # type: ignore[misc]
-    """Keeps the DoFn's metric updates, to be made again in the runner's process if the bundle is published."""
-
-    def __init__(self, outputs: IO[bytes]) -> None:
-        super().__init__("isolated", CounterFactory())
-        self._outputs = outputs
-        self._counts: collections.Counter[Any] = collections.Counter()
-        self._updates: list[tuple[Any, Any]] = []
-
-    def update_metric(self, metric: Any, value: Any) -> None:
-        if metric.cell_type is CounterCell:
-            self._counts[metric] += value
-            return
-        self._updates.append((metric, value))
-        if len(self._updates) >= _UPDATES_PER_RECORD:
-            self.flush()
-
-    def flush(self) -> None:
-        pickle.dump([*self._counts.items(), *self._updates], self._outputs)
-        self._counts.clear()
-        self._updates.clear()
+    def save(self, **progress: int) -> None:
+        self._receivers.chunker.flush()
+        self._metrics.flush()
+        self._outputs.flush()
+        if progress:
+            self._journal.change(written=self._outputs.tell(), **progress)

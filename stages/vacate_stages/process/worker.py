@@ -60,6 +60,24 @@ def offer_fallback(env: dict[str, str], text: str) -> None:
         _current.channel.send(Fallback(env, text))
 
 
+def leave_after_this_job() -> None:
+    """The job's value or exception then waits for the verdict, even if the worker was to stay."""
+    if _current:
+        _current.must_leave = True
+
+
+def before_leaving(callback: Callable[[], None]) -> None:
+    """Call it after the last job, before threads are awaited. What it raises fails the stage."""
+    if _current:
+        _current.last_callbacks.append(callback)
+
+
+def check_growth(seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
+    """After `seconds` of work within a job. If that work has passed a budget, the worker is ended during this call."""
+    if _current:
+        _current.check_growth(seconds, before_waiting)
+
+
 def passed_descriptors() -> dict[int, int]:
     """The descriptors that the caller passed to this worker, by the number that each has in the caller."""
     return _current.descriptors if _current else {}
@@ -84,6 +102,8 @@ class _Worker:
     def __init__(self, channel: Channel, start: Start, fds: list[int], inherited: dict[str, str]) -> None:
         self.channel, self._start = channel, start
         self.descriptors = dict(zip(start.descriptors, fds[2:], strict=True))
+        self.must_leave = False
+        self.last_callbacks: list[Callable[[], None]] = []
         # Logging is set up again after imports, in place of any handlers that they have added.
         self._jobs = Jobs(after_loading=lambda: logs.forward(start.logging, channel))
         self._growth, self._warmth = Growth(), start.keep_warm and Warmth(start.keep_warm)
@@ -111,14 +131,13 @@ class _Worker:
                 break
             began = time.monotonic()
             done = Done(self._unusable) if self._unusable else self._jobs.run(job)
-            if _ends_the_worker(job, done):
+            if self.must_leave or _ends_the_worker(job, done):
                 last = done
             else:
                 if self._warmth:
                     self._warmth.note_sources()
                 done = Done(*done[:3], began, time.monotonic())
-                if self._growth.noticed(done.ended - began):
-                    self._wait_for_caller(Grew(), None)
+                self.check_growth(done.ended - began)
                 last, answered = None if self.channel.send(done) else done, answered + 1
         used = libraries.imported() - preloaded
         failure = self._finish(failed=bool(last and last.failure))
@@ -126,8 +145,18 @@ class _Worker:
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
         self._leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
 
+    def check_growth(self, seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
+        if self._growth.noticed(seconds):
+            before_waiting()
+            self._wait_for_caller(Grew(), None)
+
     def _finish(self, *, failed: bool) -> Failure | None:
         failure = None
+        try:
+            for callback in self.last_callbacks:
+                callback()
+        except BaseException as error:
+            failure = failures.describe(error)
         try:
             threads.wait(os.environ.get(OUTPUT_VARIABLE, os.devnull), _tell, failed=failed)
         except threads.UnfinishedError as error:
