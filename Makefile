@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
 PYTEST_FLAGS := -q --timeout 300
-LONG_TESTS := tests/sharing tests/test_soak.py tests/test_installed.py
+LONG_TESTS := tests/sharing tests/beam/test_beams_own.py tests/test_soak.py tests/test_installed.py
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true
@@ -55,7 +55,7 @@ test-deploy: $(VENV)/ready
 
 bench: $(VENV)/ready $(VENV)-frameworks/ready
 	$(UV) pip install -q -p $(VENV) --compile-bytecode -c constraints.txt --group bench
-	$(UV) pip install -q -p $(VENV)-frameworks --compile-bytecode -c constraints.txt ray
+	$(UV) pip install -q -p $(VENV)-frameworks --compile-bytecode -c constraints.txt apache-beam ray
 	MODEL_PYTHON=$(abspath $(VENV))-frameworks/bin/python \
 		$(BIN)/python tests/simgpu/simgpu.py run -- $(BIN)/python tests/benchmarks/run.py $(ONLY)
 

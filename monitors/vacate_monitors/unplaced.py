@@ -1,5 +1,6 @@
 """Keep track of a stage's processes that may have memory on a device, and no entry that is known to be theirs."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -86,6 +87,12 @@ class Unplaced:
                 ending = True
         return ending
 
+    def _note_leaving(self, pid: int, at: float, peak: int) -> None:
+        """If two entries leave after a process's death, either may be its, and only the lower peak is sure."""
+        if pid in self._left and self._left[pid][0] >= self._died.get(pid, math.inf) - _SAME_MOMENT:
+            peak = min(peak, self._left[pid][1])
+        self._left[pid] = at, peak
+
     def _follow_suspects(self, now: Observation, before: Mapping[int, int | None], since: float) -> None:
         ours = sum(filter(None, now.ours.values()))
         for entry, pids in list(self.suspects.items()):
@@ -97,7 +104,8 @@ class Unplaced:
                     del self.suspects[entry]
             elif entry not in now.unknown:
                 del self.suspects[entry]
-                self._left |= dict.fromkeys(pids, (since, self._peaks.get(entry, 0)))
+                for pid in pids:
+                    self._note_leaving(pid, since, self._peaks.get(entry, 0))
         self._peaks = {entry: peak for entry, peak in self._peaks.items() if entry in self.suspects}
         for pid in self._covered & self._died.keys() & self._left.keys():
             (left, peak), died = self._left[pid], self._died[pid]

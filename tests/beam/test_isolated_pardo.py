@@ -1,6 +1,5 @@
 """IsolatedParDo against plain ParDo, on real Beam."""
 
-import collections
 import glob
 import os
 import random
@@ -8,7 +7,6 @@ import threading
 import tracemalloc
 import types
 import typing
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,41 +14,20 @@ import apache_beam as beam
 import numpy as np
 import pytest
 from apache_beam import window
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.metrics import Metrics
-from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.transforms import trigger, userstate
 from apache_beam.utils.windowed_value import WindowedValue
 
 import simgpu
 import vacate
+from pipelines import run, values
 from simgpu import GiB, MiB
 from support import CONTEXT, hold, python
-from vacate.beam import IsolatedMap, IsolatedParDo
+from vacate.beam import IsolatedFlatMap, IsolatedMap, IsolatedParDo
 
 pytestmark = pytest.mark.xdist_group("beam")
-
-
-def run(build, *flags):
-    """Run a pipeline. Gives each output's elements with their timestamps, windows and panes, and the metrics."""
-    pipeline, folder = beam.Pipeline("FnApiRunner", PipelineOptions(list(flags))), Path(uuid.uuid4().hex).absolute()
-    folder.mkdir()
-
-    def keep(element, tag, at=beam.DoFn.TimestampParam, within=beam.DoFn.WindowParam, pane=beam.DoFn.PaneInfoParam):
-        with open(folder / tag, "a") as file:
-            print(repr((element, at, within, pane)), file=file)
-
-    outputs = build(pipeline)
-    for tag, output in outputs.items() if isinstance(outputs, dict) else [("main", outputs)]:
-        output | f"keep {tag}" >> beam.Map(keep, tag)
-    metrics = collections.defaultdict(dict)
-    for results in pipeline.run().metrics().query().values():
-        for one in results:
-            metrics[one.key.metric.namespace][one.key.metric.name] = one.committed
-    return {path.name: sorted(path.read_text().splitlines()) for path in folder.iterdir()}, metrics
-
-
-def values(outputs):
-    return sorted(eval(line.split(", Timestamp")[0][1:]) for line in outputs.get("main", ()))
 
 
 class Everything(beam.DoFn):
@@ -284,3 +261,40 @@ def test_sdk_processes_queue_for_the_gpu_and_a_scripts_dofn_works(gpu):
             assert_that(rows | beam.Map(lambda row: (row, os.getpid())), check)
     """)
     assert "SDK processes: 2" in printed and not gpu.events("oom")
+
+
+class Shelf(LocalFileSystem):
+    @classmethod
+    def scheme(cls):
+        return "shelf"
+
+
+def test_a_step_has_the_pipelines_file_system_options_and_its_users_file_systems():
+    def look(_):
+        found = FileSystems._pipeline_options.get_all_options(drop_default=True)
+        return found["s3_region_name"], type(FileSystems.get_filesystem("shelf://a")).__name__
+
+    def build(pipeline):
+        ones = pipeline | beam.Create([1])
+        return {"main": ones | beam.Map(look), "isolated": ones | IsolatedMap(look)}
+
+    outputs = run(build, "--s3_region_name=x")[0]
+    assert outputs["isolated"] == outputs["main"] and values(outputs) == [("x", "Shelf")]
+
+
+def test_type_checks_fire_and_name_the_users_label():
+    def lying(number: int) -> str:
+        return number
+
+    with pytest.raises(beam.typehints.TypeCheckError, match=r"within ParDo\(Mine\): .*\[while running 'Mine'\]$"):
+        run(lambda pipeline: pipeline | beam.Create([1]) | "Mine" >> IsolatedMap(lying), "--runtime_type_check")
+    with pytest.raises(beam.typehints.TypeCheckError, match="transform 'Mine' requires"):
+        run(lambda pipeline: pipeline | beam.Create(["a"]) | "Mine" >> IsolatedMap(lying))
+    assert IsolatedFlatMap(sorted).display_data()["fn_dd"].display_data()["fn"].value == "sorted"
+    assert IsolatedMap(lying).get_type_hints().simple_output_type("") is str
+
+
+@pytest.mark.parametrize(("growth", "devices"), [("", "''"), ("true", "None")])
+def test_a_remote_runners_transform_process_has_a_gpu_only_if_it_asks_for_growth(growth, devices):
+    code = "import os, vacate_stages.limits.remote_transform; print(repr(os.environ.get('CUDA_VISIBLE_DEVICES')))"
+    assert python(code, env=os.environ | {"TF_FORCE_GPU_ALLOW_GROWTH": growth}).strip() == devices

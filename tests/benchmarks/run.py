@@ -154,6 +154,17 @@ def beam():
     show("A map over 1,000,000 small elements", {"vacate": [first, second], "use_subprocess=True": [theirs]})
 
 
+def inference():
+    program, times = ["env", "CUDA_VISIBLE_DEVICES=0", os.environ["MODEL_PYTHON"], HERE / "inference.py"], {}
+    job("RunInference", program=program)  # downloads the model
+    for _ in range(3):
+        for way in ("vacate", "RunInference"):
+            (loads, bundles), seconds = job(way, program=["env", "HF_HUB_OFFLINE=1", *program])
+            times.setdefault(way, []).append(seconds)
+            assert (loads, bundles) == (1, 200)
+    show("200 bundles through all-MiniLM-L6-v2 on the CPU, loaded once, from the program's start to its exit", times)
+
+
 def coordinator():
     print("\nThe coordinator, for each node of a chain")
     costs = [job("chain", length)[0] for length in (1_000, 10_000)]
@@ -251,7 +262,8 @@ def faults():
 
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
-SECTIONS += [flights, streaming, beam, coordinator, arguments, real_model, trivial_map, round_trips, give_way, faults]
+SECTIONS += [flights, streaming, beam, inference, coordinator, arguments]
+SECTIONS += [real_model, trivial_map, round_trips, give_way, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]

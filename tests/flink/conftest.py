@@ -72,8 +72,10 @@ def flink(gpu, tmp_path):
     os.environ["PYTHONPATH"] += f":{os.path.dirname(__file__)}"  # restored with the simulated machine
     pool_command = [sys.executable, write(tmp_path / "pool.py", SDK_POOL)]
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"  # the pool starts whatever `python` is
-    growing = {**os.environ, "TF_FORCE_GPU_ALLOW_GROWTH": "true", "PATH": path}
-    with started(java) as server, started(pool_command, stdout=subprocess.PIPE, env=growing) as pool:
+    with (
+        started(java) as server,
+        started(pool_command, stdout=subprocess.PIPE, env=os.environ | {"PATH": path}) as pool,
+    ):
         wait_for(lambda: server.poll() is not None or port in [one.port for one in listening(server)], "the job server")
 
         class Flags(list):

@@ -1,17 +1,19 @@
-"""IsolatedParDo and Transform on Apache Flink give what the embedded runner gives."""
+"""Isolated steps and Transform on Apache Flink give what the embedded runner gives."""
 
 import ast
 import os
 from pathlib import Path
 
 import apache_beam as beam
+import numpy as np
 import pytest
+from apache_beam.ml.inference import base
 
 import jobs
 import simgpu
 import vacate
-from support import in_background, wait_for
-from vacate.beam import IsolatedParDo
+from support import hold, in_background, leases, note, notes, wait_for
+from vacate.beam import IsolatedParDo, IsolatedRunInference
 from vacate.tft import transform
 
 
@@ -53,4 +55,53 @@ def test_transform_gives_the_same_values(gpu, flink):
     done = [on_the_cpu(jobs.preprocessing_fn, path, beam_args=flags) for flags in (list(flink), [])]
     remote, embedded = (vacate.stage(jobs.columns_of, gpus=0)(one) for one in done)
     assert remote.pop("x") == pytest.approx(embedded.pop("x"), abs=1e-6) and remote == embedded
-    assert gpu.events("context"), "Flink's SDK processes, which are outside the stage, did the work"
+    assert not gpu.events("context"), "Flink's SDK processes, which are outside the stage, must get no GPU"
+
+
+class Fragile(beam.DoFn):
+    def setup(self):
+        hold("3GiB")
+        note("life", "setup")
+
+    def start_bundle(self):
+        note("bundles")
+
+    def process(self, number):
+        yield os._exit(1) if number == 7 else 100 // (number - 9) * 0 + number
+
+    def teardown(self):
+        note("life", "teardown")
+
+
+class Doubler(base.ModelHandler):
+    def load_model(self):
+        note("loads", hold("3GiB"))
+        return np.array(2)
+
+    def run_inference(self, batch, model, inference_args=None):
+        return (model * batch).tolist()
+
+
+def train(numbers):
+    return vacate.stage(lambda: hold("15GiB") and sorted(numbers))()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_warm_steps_dead_letters_and_inference_over_many_bundles_and_then_a_trainer(gpu, flink, streaming):
+    gpu.set(release_lag_ms=100)
+    warm = {"keep_warm": 200, "gpu_memory": "3.5GiB"}
+    with beam.Pipeline(argv=[*flink, "--max_bundle_size=2", *["--streaming"] * streaming]) as pipeline:
+        good, bad = (
+            pipeline | beam.Create(range(60)) | IsolatedParDo(Fragile()).with_exception_handling().options(**warm)
+        )
+        bad | beam.Map(lambda letter: note("bad", (letter[0], letter[1][0].__name__)))
+        doubled = good | IsolatedRunInference(Doubler()).options(**warm)
+        if streaming:  # with no trainer, only the pipeline's end ends the workers
+            doubled | beam.Map(lambda number: note("doubled", number))
+        else:
+            doubled | beam.combiners.ToList() | beam.FlatMap(train) | beam.Map(lambda number: note("doubled", number))
+    assert sorted(map(int, notes("doubled"))) == [2 * number for number in range(60) if number not in (7, 9)]
+    assert sorted(notes("bad")) == ["(7, 'StageCrashedError')", "(9, 'ZeroDivisionError')"]
+    assert len(notes("bundles")) >= 20 and len(notes("loads")) <= 2 and notes("life").count("setup") <= 3
+    wait_for(lambda: gpu.used() == 0 and not leases())
+    assert not gpu.events("oom") and notes("life").count("teardown") == notes("life").count("setup") - 1

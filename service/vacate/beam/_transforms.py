@@ -80,6 +80,9 @@ class IsolatedParDo(beam.PTransform):  # type: ignore[misc]
         self._plain.with_output_types(*args, **kwargs)
         return self
 
+    def default_type_hints(self) -> Any:
+        return self._plain.default_type_hints()
+
     def get_type_hints(self) -> Any:
         return self._plain.get_type_hints()
 

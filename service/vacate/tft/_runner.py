@@ -9,6 +9,7 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 from vacate_stages.frameworks import beam as embedded
 
 _EMBEDDED = ("FnApiRunner", "DirectRunner", "direct")
+_REMOTE_PLUGIN = "vacate_stages.limits.remote_transform"
 
 
 class Runner:
@@ -19,6 +20,7 @@ class Runner:
         if not self.embedded:
             if workers > 1:
                 raise ValueError("workers is for the embedded runner; set another runner's parallelism in beam_args")
+            self._args.append(f"--beam_plugins={_REMOTE_PLUGIN}")
             return
         self._args.append("--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner")
         if workers > 1:

@@ -28,6 +28,7 @@ _HEAVY = {
     "keras": ("numpy",),
     "tf_keras": ("numpy", "keras", "tensorflow"),
     "apache_beam": ("numpy",),
+    "vacate.beam": ("numpy", "apache_beam"),
     "tensorflow_transform": ("numpy", "pyarrow", "pandas", "tensorflow", "keras", "tf_keras"),
     "tensorflow_transform.beam": ("apache_beam", "tensorflow_transform"),
     "tfx": ("tensorflow_transform.beam",),

@@ -1,0 +1,56 @@
+"""Run Beam's own tests, from the installed package, with the twins swapped in. Prints JSON: beams_own.py MODULE"""
+
+import importlib
+import json
+import sys
+import types
+import unittest
+
+import apache_beam as beam
+from apache_beam.runners.direct import direct_runner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+import vacate.beam
+
+used = []
+
+
+class Swapped(types.ModuleType):
+    def __getattr__(self, name):
+        if name not in ("ParDo", "Map", "FlatMap"):
+            return getattr(beam, name)
+        used.append(name)
+        return getattr(vacate.beam, f"Isolated{name}")
+
+    def __reduce__(self):
+        return importlib.import_module, ("apache_beam",)
+
+
+def without_a_download(_, pipeline, options):
+    streams = any(
+        one.spec.urn.endswith("teststream:v1") for one in pipeline.to_runner_api().components.transforms.values()
+    )
+    return (direct_runner.BundleBasedDirectRunner if streams else FnApiRunner)().run_pipeline(pipeline, options)
+
+
+def cases(suite):
+    for one in suite:
+        yield from cases(one) if isinstance(one, unittest.TestSuite) else [one]
+
+
+def main(name):
+    direct_runner.SwitchingDirectRunner.run_pipeline = without_a_download
+    module = importlib.import_module(f"apache_beam.transforms.{name}")
+    module.beam, found = Swapped("apache_beam"), {}
+    for case in cases(unittest.defaultTestLoader.loadTestsFromModule(module)):
+        used.clear()
+        case.run(result := unittest.TestResult())
+        if used and not result.skipped:
+            found[case.id().removeprefix(f"{module.__name__}.")] = "".join(
+                text for _, text in result.errors + result.failures
+            )
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv.pop())
