@@ -292,9 +292,3 @@ def test_type_checks_fire_and_name_the_users_label():
         run(lambda pipeline: pipeline | beam.Create(["a"]) | "Mine" >> IsolatedMap(lying))
     assert IsolatedFlatMap(sorted).display_data()["fn_dd"].display_data()["fn"].value == "sorted"
     assert IsolatedMap(lying).get_type_hints().simple_output_type("") is str
-
-
-@pytest.mark.parametrize(("growth", "devices"), [("", "''"), ("true", "None")])
-def test_a_remote_runners_transform_process_has_a_gpu_only_if_it_asks_for_growth(growth, devices):
-    code = "import os, vacate_stages.limits.remote_transform; print(repr(os.environ.get('CUDA_VISIBLE_DEVICES')))"
-    assert python(code, env=os.environ | {"TF_FORCE_GPU_ALLOW_GROWTH": growth}).strip() == devices

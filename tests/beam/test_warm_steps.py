@@ -1,6 +1,7 @@
 """With keep_warm, a step's worker outlives its bundles, gives way, and is verified by the pipeline's end."""
 
 import os
+import signal
 
 import apache_beam as beam
 import pytest
@@ -10,7 +11,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 import vacate
 from pipelines import run, small_bundles, values
-from support import hold, note, notes, wait_for
+from support import hold, leases, note, notes, wait_for
 from vacate.beam import IsolatedMap, IsolatedParDo
 from vacate_stages.frameworks.beam import keep_servers_on_loopback
 
@@ -126,3 +127,23 @@ def test_memory_that_stays_after_an_idle_worker_has_left_fails_the_next_bundle(g
     with pytest.raises(vacate.MemoryNotReleasedError, match="1 GiB"):
         run(build)
     assert notes("life") == ["setup", "teardown"]
+
+
+def test_a_sigterm_during_teardown_waits_for_the_verdict(gpu, program):
+    gpu.set(release_lag_ms=200)
+    sdk_process = program("""
+        import os, signal, apache_beam as beam, simgpu, vacate.beam
+
+        class Model(beam.DoFn):
+            def process(self, pid):
+                self.pid = pid
+                yield simgpu.allocate("1GiB") and pid
+
+            def teardown(self):
+                os.kill(self.pid, signal.SIGTERM)
+
+        with beam.Pipeline("FnApiRunner") as pipeline:
+            step = vacate.beam.IsolatedParDo(Model()).options(keep_warm=60, gpu_memory="2GiB")
+            pipeline | beam.Create([os.getpid()]) | "first" >> step | "second" >> step
+    """)
+    assert sdk_process.wait() == -signal.SIGTERM and gpu.used() == 0 and not leases()

@@ -1,4 +1,4 @@
-"""A real model over 200 small bundles. Prints how many loads and bundles there were: inference.py vacate|RunInference"""
+"""A real model over 200 small bundles. Prints its loads and bundles: inference.py vacate|RunInference"""
 
 import json
 import sys

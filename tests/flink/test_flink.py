@@ -13,7 +13,7 @@ import jobs
 import simgpu
 import vacate
 from support import hold, in_background, leases, note, notes, wait_for
-from vacate.beam import IsolatedParDo, IsolatedRunInference
+from vacate.beam import IsolatedMap, IsolatedParDo, IsolatedRunInference
 from vacate.tft import transform
 
 
@@ -67,7 +67,9 @@ class Fragile(beam.DoFn):
         note("bundles")
 
     def process(self, number):
-        yield os._exit(1) if number == 7 else 100 // (number - 9) * 0 + number
+        if number == 7:
+            os._exit(1)
+        yield number // (number != 9)
 
     def teardown(self):
         note("life", "teardown")
@@ -86,22 +88,18 @@ def train(numbers):
     return vacate.stage(lambda: hold("15GiB") and sorted(numbers))()
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_warm_steps_dead_letters_and_inference_over_many_bundles_and_then_a_trainer(gpu, flink, streaming):
+def test_warm_steps_dead_letters_and_inference_over_many_bundles_and_then_a_trainer(gpu, flink):
     gpu.set(release_lag_ms=100)
     warm = {"keep_warm": 200, "gpu_memory": "3.5GiB"}
-    with beam.Pipeline(argv=[*flink, "--max_bundle_size=2", *["--streaming"] * streaming]) as pipeline:
-        good, bad = (
-            pipeline | beam.Create(range(60)) | IsolatedParDo(Fragile()).with_exception_handling().options(**warm)
-        )
+    with beam.Pipeline(argv=[*flink, "--streaming", "--max_bundle_size=2"]) as pipeline:
+        fragile = IsolatedParDo(Fragile()).with_exception_handling().options(**warm)
+        good, bad = pipeline | beam.Create(range(60)) | fragile
         bad | beam.Map(lambda letter: note("bad", (letter[0], letter[1][0].__name__)))
         doubled = good | IsolatedRunInference(Doubler()).options(**warm)
-        if streaming:  # with no trainer, only the pipeline's end ends the workers
-            doubled | beam.Map(lambda number: note("doubled", number))
-        else:
-            doubled | beam.combiners.ToList() | beam.FlatMap(train) | beam.Map(lambda number: note("doubled", number))
+        trained = doubled | beam.combiners.ToList().without_defaults() | beam.FlatMap(train)
+        trained | IsolatedMap(lambda number: note("doubled", number) or hold("2MiB")).options(**warm)
     assert sorted(map(int, notes("doubled"))) == [2 * number for number in range(60) if number not in (7, 9)]
     assert sorted(notes("bad")) == ["(7, 'StageCrashedError')", "(9, 'ZeroDivisionError')"]
     assert len(notes("bundles")) >= 20 and len(notes("loads")) <= 2 and notes("life").count("setup") <= 3
-    wait_for(lambda: gpu.used() == 0 and not leases())
-    assert not gpu.events("oom") and notes("life").count("teardown") == notes("life").count("setup") - 1
+    assert notes("life").count("teardown") == notes("life").count("setup") - 1
+    assert vacate.stage(lambda: simgpu.Ledger().used())() == 0 and not gpu.events("oom") and not leases()

@@ -1,8 +1,11 @@
 """One warm worker for all the copies of a step that a runner makes in one process."""
 
 import collections
+import contextlib
 import os
+import signal
 import threading
+from collections.abc import Iterator
 
 from .._core import warm
 
@@ -31,7 +34,28 @@ class _Owners:
             del self._users[step_id]
             owner = self._owners.pop(step_id, None)
         if owner:
-            owner.release()
+            with _outlasting_sigterm():
+                owner.release()
+
+
+@contextlib.contextmanager
+def _outlasting_sigterm() -> Iterator[None]:
+    """A worker pool sends SIGTERM just after it lets teardown begin, and SIGKILL only ten seconds later."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        try:
+            if received:
+                warm.release()  # the other steps' turn will not come
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(signal.SIGTERM)
 
 
 owners = _Owners()

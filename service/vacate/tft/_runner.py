@@ -8,8 +8,9 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 
 from vacate_stages.frameworks import beam as embedded
 
+from . import _remote
+
 _EMBEDDED = ("FnApiRunner", "DirectRunner", "direct")
-_REMOTE_PLUGIN = "vacate_stages.limits.remote_transform"
 
 
 class Runner:
@@ -20,7 +21,6 @@ class Runner:
         if not self.embedded:
             if workers > 1:
                 raise ValueError("workers is for the embedded runner; set another runner's parallelism in beam_args")
-            self._args.append(f"--beam_plugins={_REMOTE_PLUGIN}")
             return
         self._args.append("--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner")
         if workers > 1:
@@ -30,4 +30,6 @@ class Runner:
     def run(self, build: Callable[[Any], None], tick: Callable[[], None]) -> None:
         pipeline = beam.Pipeline(options=PipelineOptions(self._args))
         build(pipeline)
+        if not self.embedded:
+            _remote.keep_off_the_gpu(pipeline)
         embedded.run_watched(lambda: pipeline.run().wait_until_finish(), tick)
