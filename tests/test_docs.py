@@ -24,7 +24,7 @@ PUBLIC = {
     "vacate": "DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result Stage "
     "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
     "output_dir release reserve run stage",
-    "vacate.beam": "IsolatedMap IsolatedParDo",
+    "vacate.beam": "IsolatedFlatMap IsolatedMap IsolatedParDo IsolatedRunInference",
     "vacate.tft": "Transformed transform",
 }
 PUBLIC_BY_SOURCE = {"tfdata": ["Finding", "find_copies", "without_copies"], "tfx": ["isolate"]}
