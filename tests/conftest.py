@@ -23,6 +23,7 @@ def own_folders(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("VACATE_RUNTIME_DIR", str(tmp_path / "runtime"))
+    monkeypatch.setenv("VACATE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
 
 

@@ -26,10 +26,16 @@ class Size:
         return int(self.amount * whole if self.is_share else self.amount)
 
 
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
 def parse_size(option: str, value: object) -> Size:
     if isinstance(value, Size):
         return value
-    advice = "write it like '512MiB', '4 GB', '1.5GiB' or '50%'"
+    advice = "write it like '512MiB', '4 GB', '1.5GiB' or '50%'" + ", or as 'auto'" * (option == "gpu_memory")
+    if _is_auto(value):
+        raise ValueError(f"{option} cannot be 'auto', since only gpu_memory is learned; {advice}")
     if isinstance(value, bool) or not (isinstance(value, str | float) or hasattr(value, "__index__")):
         raise TypeError(f"{option} must be a size, not {value!r}; {advice}")
     if not isinstance(value, str):
@@ -81,6 +87,7 @@ class Options:
     version: str | None = None
     gpu_ids: str = "uuid"
     keep_warm: float | None = None
+    learns_budget: bool = False  # gpu_memory was given as "auto", and is None
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -89,6 +96,8 @@ class Options:
             advice = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_CHECKS)}"
             raise TypeError(f"{option!r} is not a stage option; {advice}")
         checked: dict[str, Any] = {option: _CHECKS[option](option, value) for option, value in given.items()}
+        if "gpu_memory" in given:
+            checked["learns_budget"] = _is_auto(given["gpu_memory"])
         options = dataclasses.replace(self, **checked)
         if options.require_gpu and not options.gpus:
             raise ValueError("require_gpu=True contradicts gpus=0; drop one of them")
@@ -134,7 +143,7 @@ def _idle_seconds(option: str, value: Any) -> float | None:
 
 
 def _size(option: str, value: Any) -> Size | None:
-    return None if value is None else parse_size(option, value)
+    return None if value is None or (option == "gpu_memory" and _is_auto(value)) else parse_size(option, value)
 
 
 def _either(one: str, other: str, option: str, value: Any) -> str:

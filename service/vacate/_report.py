@@ -16,7 +16,7 @@ from vacate_stages.messages import KilledProcess
 from ._display.text import html_table
 
 FORMAT = 1
-SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "peak host", "release")
+SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "budget", "peak host", "release")
 _MOST_ROWS = 100
 
 T_co = TypeVar("T_co", covariant=True)
@@ -68,6 +68,9 @@ class Report:
     error: str | None = None
     kind: Kind = "call"
     calls: int | None = None  # the items or calls that were finished, unless its kind is "call"
+    gpu_budget_bytes: int | None = None  # None if it had its devices to itself
+    gpu_budget_auto: bool = False
+    gpu_budgets_outgrown: tuple[int, ...] = ()  # learned budgets that it passed, before it was given more
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data, with ``"format": 1``."""
@@ -77,6 +80,7 @@ class Report:
             "status": self.status.value,
             "verdict": self.verdict and self.verdict.value,
             "devices": list(self.devices),
+            "gpu_budgets_outgrown": list(self.gpu_budgets_outgrown),
             "killed_processes": [process._asdict() for process in self.killed_processes],
             "seconds": dict(self.seconds),
             "output_dir": self.output_dir and str(self.output_dir),
@@ -124,6 +128,13 @@ def summary_of(report: Report) -> list[str]:
         report.status,
         report.verdict or "-",
         format_size(report.gpu_peak_bytes) if on_gpu else "-",
+        _budget_of(report) if on_gpu else "-",
         format_size(report.host_peak_bytes) if started else "-",
         "-" if release is None else format_seconds(release),
     ]
+
+
+def _budget_of(report: Report) -> str:
+    budget, outgrown = report.gpu_budget_bytes, report.gpu_budgets_outgrown
+    notes = ["auto"] * report.gpu_budget_auto + ([f"outgrew {format_size(min(outgrown))}"] if outgrown else [])
+    return (format_size(budget) if budget else "none") + (f" ({', '.join(notes)})" if notes else "")

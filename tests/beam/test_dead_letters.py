@@ -174,3 +174,20 @@ def test_nor_is_that_of_a_stage_that_the_step_calls():
 
     with pytest.raises(vacate.MemoryNotReleasedError, match="1 GiB"):
         good_and_bad(IsolatedMap(inner).with_exception_handling())
+
+
+@pytest.mark.parametrize("keep_warm", [None, 60])
+def test_an_element_that_passes_a_learned_budget_is_tried_again_and_is_no_dead_letter(gpu, keep_warm):
+    def work(size):
+        if size == "refused" and "VACATE_GPU_CAPS" in os.environ:
+            raise RuntimeError("CUDA out of memory")
+        hold("1MiB" if size == "refused" else size)
+        return size
+
+    def job(sizes):
+        step = IsolatedMap(work).options(gpu_memory="auto", keep_warm=keep_warm)
+        return good_and_bad(step.with_exception_handling(on_failure_callback=lambda _, size: note("bad", size)), sizes)
+
+    assert job(["64MiB"])[0] == ["64MiB"]
+    good, bad, _ = job(["1MiB", "3GiB", "refused", "20GiB", "2MiB"])
+    assert good == ["1MiB", "2MiB", "3GiB", "refused"] and [one[0] for one in bad] == notes("bad") == ["20GiB"]

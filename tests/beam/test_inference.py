@@ -260,3 +260,16 @@ def test_one_row_that_never_fits_fails_its_batch(gpu, capped):
 def test_bad_arguments_are_refused_with_a_remedy(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         IsolatedRunInference(**{"model_handler": Adder(), **arguments})
+
+
+def test_a_learned_budget_grows_before_any_batch_is_split(gpu, caplog):
+    class Refusing(Adder):
+        def run_inference(self, batch, model, inference_args=None):
+            if 50 in batch and "VACATE_GPU_CAPS" in os.environ:
+                raise RuntimeError("onnxruntime: Failed to allocate memory for requested buffer")
+            return super().run_inference(batch, model)
+
+    for rows in ([1, 2], [50, 51]):
+        step = IsolatedRunInference(Refusing(size="1GiB")).options(gpu_memory="auto")
+        assert values(run(lambda pipeline: pipeline | beam.Create(rows) | step)[0]) == rows  # noqa: B023
+    assert len(loads()) == 4 and "rows at once" not in caplog.text

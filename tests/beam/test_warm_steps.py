@@ -147,3 +147,16 @@ def test_a_sigterm_during_teardown_waits_for_the_verdict(gpu, program):
             pipeline | beam.Create([os.getpid()]) | "first" >> step | "second" >> step
     """)
     assert sdk_process.wait() == -signal.SIGTERM and gpu.used() == 0 and not leases()
+
+
+def test_the_first_bundle_measures_and_later_ones_have_a_budget_of_their_own_step(gpu):
+    def budget(_, size):
+        hold(size)
+        return int(os.environ.get("VACATE_GPU_CAPS", ":0").split(":")[1]) >> 20
+
+    def build(pipeline):
+        rows = small_bundles(pipeline, 3)
+        return {size: rows | size >> IsolatedMap(budget, size).options(gpu_memory="auto") for size in ("1GiB", "3GiB")}
+
+    outputs, _ = run(build)
+    assert [values({"main": outputs[size]}) for size in ("1GiB", "3GiB")] == [[0, 1584, 1584], [0, 3888, 3888]]

@@ -180,6 +180,17 @@ def chain(length):
     return (time.perf_counter() - began) / int(length), (peak - memory) / int(length)
 
 
+def shards(budget, largest="3GiB"):
+    """Seconds for 24 stages of 2 s, and how many of them were run again."""
+    import vacate
+
+    stage = vacate.stage(lambda size: (hold(size), time.sleep(2)), gpu_memory=None if budget == "none" else budget)
+    began = time.perf_counter()
+    reports = vacate.run([stage.bind(largest if at == 9 else "3GiB") for at in range(24)], max_workers=8).reports
+    assert {report.status for report in reports} == {"succeeded"}
+    return time.perf_counter() - began, sum(bool(report.gpu_budgets_outgrown) for report in reports)
+
+
 if __name__ == "__main__":
     answer = globals()[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(answer), flush=True)

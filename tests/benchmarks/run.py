@@ -213,6 +213,15 @@ def give_way():
         print(f"  from {since}: median {statistics.median(delays) * 1000:.0f} ms, at most {max(delays) * 1000:.0f} ms")
 
 
+def budgets():
+    os.environ["VACATE_CACHE_DIR"] = tempfile.mkdtemp(dir=".")
+    runs = {"no budget": "none", "auto, first run": "auto", "vacate": "auto", "tuned by hand": "3.5GiB"}
+    title = "24 stages of 3 GiB and 2 s on a 16 GiB device; 'vacate' is the second run with 'auto'"
+    show(title, {name: [job("shards", budget)[0][0]] for name, budget in runs.items()})
+    seconds, again = job("shards", "auto", "10GiB")[0]
+    print(f"  with one that needs 10 GiB: all succeeded in {seconds:.1f} s, and {again} ran again")
+
+
 def floors():
     began = time.perf_counter()
     for _ in range(100):
@@ -263,7 +272,7 @@ def faults():
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
 SECTIONS += [flights, streaming, beam, inference, coordinator, arguments]
-SECTIONS += [real_model, trivial_map, round_trips, give_way, faults]
+SECTIONS += [real_model, trivial_map, round_trips, give_way, budgets, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]

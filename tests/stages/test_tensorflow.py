@@ -171,3 +171,12 @@ def test_what_fits_in_the_budget_runs_although_growth_strands_memory(gpu, caplog
     stage = vacate.stage(two_tensors, gpu_memory="4GiB")
     assert stage.options(env={"VACATE_PREALLOCATE": "1"})() == 2 and "trying again" not in caplog.text
     assert stage() == 2 and "in one piece" in caplog.text
+
+
+def test_a_learned_budget_stays_the_same_for_fifty_runs_and_grows_when_tensorflow_refuses(gpu):
+    stage = vacate.stage(fill, gpu_memory="auto")
+    # One more tensor than was measured makes the allocator take all that its cap allows.
+    reports = [stage.with_report(tensors).report for tensors in [19, *[20] * 49]]
+    assert reports[1].gpu_peak_bytes > reports[0].gpu_peak_bytes
+    assert len({one.gpu_budget_bytes for one in reports[1:]}) == 1 and not reports[-1].gpu_budgets_outgrown
+    assert stage.with_report(30).report.gpu_budgets_outgrown == (reports[1].gpu_budget_bytes,)

@@ -277,3 +277,14 @@ def test_the_example_trains_a_model():
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"held-out flights: (\S+)", done.stdout)[1]) > 0.87
     assert [status for _, status, _ in kept_reports()] == ["succeeded"] * 5
+
+
+def test_each_component_learns_a_budget_of_its_own(gpu):
+    seen = []
+    for _ in range(2):
+        pipeline = pipeline_of(*pair())
+        pipeline.enable_cache = False
+        run(isolate(pipeline, gpu_memory="auto"))
+        seen.append(json.loads(Path("seen").read_text()))
+    assert seen[0]["its caps"] == seen[0]["my caps"] == ""
+    assert [int(seen[1][name].split(":")[1]) >> 20 for name in ("its caps", "my caps")] == [1584, 256]

@@ -30,7 +30,9 @@ TIMED_OUT = 124  # as timeout(1) has it
 def command(
     argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGUMENT]...", help="Run as given, with no shell.")],
     gpus: Annotated[int, typer.Option(help="Devices that it sees; 0 hides all.")] = 1,
-    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Budget on each device, such as 4GiB.")] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Budget on each device: 4GiB, or auto.")
+    ] = None,
     host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Budget for its RAM.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds from its start.")] = None,
     retries: Annotated[int, typer.Option(help="New attempts after a crash, such as a segfault.")] = 0,
@@ -74,7 +76,14 @@ def _run(argv: list[str], options: Options) -> int:
     signals = _Signals(shares_group=group is not None)
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     name = options.name or os.path.basename(argv[0])
-    spec = StageSpec(program.run, name, options, tuple(descriptors), uses_terminal=group is not None)
+    spec = StageSpec(
+        program.run,
+        name,
+        options,
+        tuple(descriptors),
+        uses_terminal=group is not None,
+        code=(options.name,) if options.name else tuple(argv),
+    )
     caller = Caller(on_start=signals.forward_to)
     try:
         finished = direct.call(spec, (argv, group, signals.ignored), {}, direct.Returning(), caller)

@@ -17,6 +17,7 @@ import typer
 from vacate_monitors.verdict import Verdict
 from vacate_stages.transport.failures import WorkerTraceback
 
+from .._display import advice
 from .._display.text import plain
 from .._errors import VacateError, WorkspaceError
 from .._graph import coordinator
@@ -25,6 +26,7 @@ from .._nodes import Node
 from .._options import Options
 from .._report import FORMAT, SUMMARY_HEADINGS, Report, summary_of
 from .._stage import Stage
+from .._store.journal import Journal
 from . import terminal
 from .progress import Progress
 from .terminal import say, stop
@@ -57,11 +59,14 @@ def command(
     terminal.show_events_not_logs()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     progress, code, value = Progress(), 0, None
+    journals: list[Journal] = []
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
         graph = _load(target, options)
         try:
             with contextlib.closing(progress):
-                value = coordinator.run_graph(graph, workspace, resume, max_workers, progress.show).value
+                value = coordinator.run_graph(
+                    graph, workspace, resume, max_workers, progress.show, journals.append
+                ).value
         except KeyboardInterrupt:
             say("vacate: interrupted")
             code = terminal.INTERRUPTED
@@ -74,7 +79,7 @@ def command(
     if as_json:
         print(json.dumps({"format": FORMAT, "reports": [report.to_dict() for report in progress.reports]}))
     elif progress.reports:
-        _summarise(progress.reports, value)
+        _summarise(progress.reports, journals[0], value)
     raise SystemExit(code)
 
 
@@ -102,8 +107,8 @@ def _load(target: str, options: dict[str, Any]) -> Graph:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
         if not hasattr(module, name):
             nodes = [key for key, value in vars(module).items() if isinstance(value, Node)]
-            advice = f"try {file}:{nodes[-1]}" if nodes else f"add `{name} = some_stage.bind(...)`"
-            stop(f"{file} defines no {name!r}; {advice}.")
+            remedy = f"try {file}:{nodes[-1]}" if nodes else f"add `{name} = some_stage.bind(...)`"
+            stop(f"{file} defines no {name!r}; {remedy}.")
         pipeline = getattr(module, name)
         if callable(pipeline) and not isinstance(pipeline, Stage):
             pipeline = pipeline()
@@ -130,13 +135,17 @@ def _explain(error: Exception) -> None:
         say(note)
 
 
-def _summarise(reports: list[Report], value: Any) -> None:
+def _summarise(reports: list[Report], journal: Journal, value: Any) -> None:
     print()
     terminal.print_table(SUMMARY_HEADINGS, map(summary_of, reports))
     print()
     verdicts = {report.verdict for report in reports} - {None}
     if verdicts == {Verdict.NO_GPU}:
         print("No GPU was used: every stage ran on the CPU, and no GPU memory was checked.")
+    else:
+        with contextlib.suppress(OSError, WorkspaceError):
+            for sentence in advice.on_budgets(journal.entries()):
+                print(plain(sentence))
     if value is not None:
         brief = reprlib.Repr()
         brief.maxstring = brief.maxother = 300

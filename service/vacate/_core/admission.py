@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from vacate_monitors.drivers.readings import Reading
 from vacate_monitors.units import format_size
+from vacate_stages.limits import shortage
 
 from .._errors import DeviceError
 from .._events import Notice, log
@@ -49,6 +50,8 @@ def admit(lease: Lease, who: str, release_timeout: float, caller: Caller) -> Non
             if decision.answer == "now":
                 return
             if decision.answer in _REMEDIES or time.monotonic() - readable_at > _UNREADABLE_SECONDS:
+                if decision.answer == "never" and lease.record.parent:
+                    shortage.note()  # the stage around this one may get more
                 remedy = _REMEDIES.get(decision.answer, "Run `vacate doctor`")
                 raise DeviceError(f"{who} cannot get {_request(lease.record)}: {decision.reason}. {remedy}.")
             if abandoned.clear(others):

@@ -55,7 +55,7 @@ def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int 
     if failure.kind == "out_of_memory":
         within = f" within its gpu_memory budget of {format_size(budget)}" if budget else ""
         peaked = f", after a peak of {format_size(peak)} on the GPU" if peak else ""
-        remedy = f"Raise gpu_memory, or use less at a time.{_context_hint(budget)}" if budget else "Use less at a time."
+        remedy = _remedy(spec, "gpu_memory", budget) if budget else "Use less at a time."
         detail = failure.summary.strip()[:500]
         error = MemoryLimitError(f"{spec.who} ran out of memory{within}{peaked}. {remedy}\n{detail}")
     elif failure.kind == "raised":
@@ -73,8 +73,7 @@ def of_breach(spec: StageSpec, breach: Breach) -> BaseException:
         where += f" ({breach.basis}, as this driver does not say whose memory is whose)"
     return MemoryLimitError(
         f"{spec.who} passed its {breach.option} budget of {format_size(breach.budget)}: it peaked at "
-        f"{format_size(breach.peak)} in {where}. Raise {breach.option}, or use less at a time."
-        f"{_context_hint(breach.budget) if breach.device else ''}"
+        f"{format_size(breach.peak)} in {where}. {_remedy(spec, breach.option, breach.budget)}"
     )
 
 
@@ -96,10 +95,13 @@ def fallback_for(failure: Failure | None) -> Fallback | None:
     return None
 
 
-def _context_hint(budget: int) -> str:
-    if budget > LEAST_ALLOWANCE:
-        return ""
+def _remedy(spec: StageSpec, option: str, budget: int) -> str:
+    if option == "gpu_memory" and spec.options.learns_budget and spec.kind == "session":
+        return "Its budget was learned, and other stages had the rest of the device. Open it again, and it gets more."
+    remedy = f"Raise {option}, or use less at a time."
+    if option != "gpu_memory" or budget > LEAST_ALLOWANCE:
+        return remedy
     return (
-        " The budget includes each process's CUDA context, which takes a few hundred MiB before any data;"
+        f"{remedy} The budget includes each process's CUDA context, which takes a few hundred MiB before any data;"
         " allow 1 GiB or more."
     )

@@ -11,6 +11,7 @@ from vacate_stages.messages import Fallback
 
 from .._report import Report
 from .gate import Sealed
+from .spec import Outgrown
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Ending:
     warnings: Sequence[str] = ()
     timeline: dict[str, Any] | None = None
     while_idle: bool = False  # the worker died or left between jobs, so any that was sent to it has not run
+    outgrown: Outgrown | None = None  # the learned budget that it failed by
 
 
 def worst_of(endings: Sequence[Ending], earlier: str = "") -> Ending:
@@ -42,8 +44,11 @@ def worst_of(endings: Sequence[Ending], earlier: str = "") -> Ending:
         known = all(getattr(report, peak) is not None for report in finished)
         return max(getattr(report, peak) or 0 for report in reports) if known else None
 
+    largest = max(reversed(finished), key=lambda one: one.gpu_peak_bytes or 0)
     report = dataclasses.replace(
         last.report,
+        gpu_budget_bytes=largest.gpu_budget_bytes,
+        gpu_budgets_outgrown=tuple(dict.fromkeys(size for one in reports for size in one.gpu_budgets_outgrown)),
         verdict=judgement.verdict,
         evidence=judgement.sentence,
         devices=tuple(dict.fromkeys(uuid for one in reports for uuid in one.devices)),

@@ -5,6 +5,7 @@ import dataclasses
 import shutil
 from collections.abc import Callable, Iterator
 
+from vacate_monitors.units import format_size
 from vacate_stages.messages import VALUE_FILE
 from vacate_stages.transport import values
 
@@ -125,9 +126,15 @@ def through_gate(gate: Gate, ending: Ending) -> Outcome:
 def another_try(spec: StageSpec, retries: int, ending: Ending, caller: Caller) -> tuple[StageSpec, int] | None:
     """If the failure is worth another session, say so, and give the spec for it and the retries left."""
     error = ending.error
-    if not isinstance(error, VacateError) or error.report:  # one with a report is a nested stage's
+    if ending.outgrown:
+        spec = dataclasses.replace(spec, outgrown=(*spec.outgrown, ending.outgrown))
+        more = "with more" if len(spec.outgrown) == 1 else "with the device to itself"
+        reason = (
+            f"{spec.who} passed its learned budget of {format_size(ending.outgrown.budget)}; running it again {more}"
+        )
+    elif not isinstance(error, VacateError) or error.report:  # one with a report is a nested stage's
         return None
-    if isinstance(error, StageCrashedError) and retries:
+    elif isinstance(error, StageCrashedError) and retries:
         retries, reason = retries - 1, f"trying again, since {error}"
     elif isinstance(error, MemoryLimitError) and (fallback := ending.fallback):
         reason = f"{spec.who} ran out of memory; trying again with {fallback.text}"

@@ -21,7 +21,7 @@ from .map_queue import Item, ItemQueue
 from .map_results import Results
 from .request import Request
 from .session import Session
-from .spec import Caller, StageSpec
+from .spec import Caller, Outgrown, StageSpec
 
 
 class Workers:
@@ -40,6 +40,7 @@ class Workers:
         self._numbers = itertools.count()
         self._running: set[int] = set()  # of the threads, by their numbers
         self._queued: set[int] = set()
+        self._may_measure = spec.options.learns_budget
         self._lock = threading.Lock()
 
     def add(self, request: Request) -> None:
@@ -67,29 +68,39 @@ class Workers:
         try:
             spool: int | None = None
             retries, dead_workers = self._spec.options.retries, 0
-            while self._items.wait_for_work() and (session := self._open(place, request)):
+            kept: Item | None = None  # it has passed a learned budget, so no other worker should take it
+            outgrown: tuple[Outgrown, ...] = ()
+            while kept or self._items.wait_for_work():
+                spec = dataclasses.replace(self._spec, outgrown=outgrown)
+                if not (session := self._open(place, spec, request, needed=kept is not None)):
+                    break
                 worker = next(self._numbers)
                 in_hand: collections.deque[Item] = collections.deque()
                 try:
                     spool = self._results.new_spool() if spool is None else spool
-                    self._serve(session, worker, spool, request, in_hand)
+                    self._serve(session, worker, spool, request, in_hand, kept)
                 except BaseException as error:
                     self._stop_for(error)
                 ending = self._close(place, session)
+                if kept and not (in_hand or ending.report.calls):  # it was never sent
+                    self._items.put_back(collections.deque([kept]))
+                # An item starts again from the learned budget, unless it is the one that this worker was enlarged for.
+                outgrown = (*(() if ending.report.calls else outgrown), ending.outgrown) if ending.outgrown else ()
                 item = in_hand.popleft() if in_hand and not ending.while_idle else None
                 dead_workers = dead_workers + 1 if ending.while_idle and not ending.report.calls else 0
                 blameless = ending.error is None or (ending.while_idle and dead_workers < lifecycle.MOST_DEAD_WORKERS)
                 stopped = self._caller.cancel.level >= Level.STOP
                 self._results.worker_ended(worker, ending, spoiled=not (item or blameless or stopped))
                 if item and spool is not None:
-                    self._settle(item, ending, worker, spool, request, in_hand)
+                    self._settle(spec, item, ending, worker, spool, request, in_hand)
                 elif not blameless:  # it failed in loading, which a retry may cure, or in closing its items' files
-                    left = None if ending.report.calls else self._another_try(self._spec, retries, ending)
+                    left = None if ending.report.calls else self._another_try(spec, retries, ending)
                     if left is None:
                         self.stop(ending.error)
                     retries = left or 0
                 if not self._gate.lets_through(ending.judgement):
                     self.stop(None)
+                kept = in_hand.popleft() if item and in_hand and in_hand[0].index == item.index and outgrown else None
                 self._items.put_back(in_hand)
         except BaseException as error:
             self._stop_for(error)
@@ -101,22 +112,22 @@ class Workers:
             else error
         )
 
-    def _open(self, place: int, request: Request) -> Session | None:
+    def _open(self, place: int, spec: StageSpec, request: Request, *, needed: bool) -> Session | None:
         def give_up_if_not_needed() -> None:
             self._caller.on_queued()
-            if self._items.complete and not self._items:
+            if self._items.complete and not (self._items or needed):
                 raise NotStarted
 
         def optional() -> bool:
             with self._lock:
-                return bool(self._running) or place != min(self._queued)
+                return not needed and (bool(self._running) or place != min(self._queued))
 
         with self._lock:
             self._queued.add(place)
         session = None
         try:
             caller = dataclasses.replace(self._caller, on_queued=give_up_if_not_needed, optional=optional)
-            session = Session.open(self._spec, request, caller)
+            session = Session.open(spec, request, caller)
             self._caller.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
         except NotStarted:
             if self._caller.cancel.level:
@@ -132,14 +143,21 @@ class Workers:
         return session
 
     def _serve(
-        self, session: Session, worker: int, spool: int, request: Request, in_hand: collections.deque[Item]
+        self,
+        session: Session,
+        worker: int,
+        spool: int,
+        request: Request,
+        in_hand: collections.deque[Item],
+        first: Item | None,
     ) -> None:
         self._results.worker_started(worker, session.baselines())
         if not session.submit(request.as_loading_job()):
             return
         result, files, ends = str(self._results.spool_path(spool)), request.output_dir, not self._return_exceptions
-        while in_hand or (self._items.wait_for_work(session.stays) and not session.is_over()):
-            while item := self._items.take(len(in_hand)):
+        while first or in_hand or (self._items.wait_for_work(session.stays) and not session.is_over()):
+            while item := first or self._items.take(len(in_hand)):
+                first = None
                 in_hand.append(item)
                 session.send(Job(item.request, "spool", result, f"{files}/{item.index}", False, ends, True), item.index)
             if not in_hand:
@@ -147,6 +165,9 @@ class Workers:
             if (answer := session.collect()) is None:
                 return
             self._finish(in_hand.popleft(), answer, worker, spool, session.last_job_seconds)
+            if self._may_measure and self._queued and not in_hand and session.has_measured:
+                self._may_measure = False  # its end teaches the budget, with which the workers that wait can share
+                return
 
     def _close(self, place: int, session: Session) -> Ending:
         try:
@@ -161,16 +182,21 @@ class Workers:
         return ending
 
     def _settle(
-        self, item: Item, ending: Ending, worker: int, spool: int, request: Request, again: collections.deque[Item]
+        self,
+        spec: StageSpec,
+        item: Item,
+        ending: Ending,
+        worker: int,
+        spool: int,
+        request: Request,
+        again: collections.deque[Item],
     ) -> None:
         """Decide what becomes of the item that a worker ended with."""
         if ending.sealed:
             self._finish(item, ending.sealed, worker, spool, None)
         elif self._caller.cancel.level >= Level.STOP or ending.error is None:
             again.appendleft(item)
-        elif (
-            left := self._another_try(dataclasses.replace(self._spec, item=item.index), item.retries, ending)
-        ) is None:
+        elif (left := self._another_try(dataclasses.replace(spec, item=item.index), item.retries, ending)) is None:
             if self._return_exceptions and isinstance(ending.error, VacateError) and ending.error.report is None:
                 ending.error.report = lifecycle.report_of(ending)
             self._finish(item, ending.error, worker, spool, None)
@@ -184,7 +210,7 @@ class Workers:
             return None
         if (again := lifecycle.another_try(spec, retries, ending, self._caller)) is None:
             return None
-        self._spec = dataclasses.replace(again[0], item=None)
+        self._spec = dataclasses.replace(again[0], item=None, outgrown=())
         return again[1]
 
     def _finish(

@@ -23,6 +23,7 @@ from .._leases.lease import Lease, Siblings
 from .._options import Options
 from .budgets import Breach, GpuBudgets
 from .cancel import Cancel, Level
+from .learning import with_margin
 from .release import Baseline
 
 _GLANCE_SECONDS = 0.001
@@ -40,6 +41,8 @@ class Monitor:
         escapes: EscapeWatch,
         inquiry: Inquiry,
         cancel: Cancel,
+        *,
+        budget_grows: bool,
     ) -> None:
         size = options.host_memory
         self._host_budget = size.of(psutil.virtual_memory().total if size.is_share else 0) if size else None
@@ -50,7 +53,9 @@ class Monitor:
         self.stopped_at: float | None = None  # when it had the tree ended
         self.budgets = GpuBudgets(lease.budgets if lease else {}, siblings, self.sampler)
         self._tree, self._lease, self._baseline, self._cancel = tree, lease, baseline, cancel
-        self._saw_the_end = False
+        self._saw_the_end, self._budget_grows = False, budget_grows
+        self.had_children = False
+        self.outgrown: list[int] = []  # the budgets that it has grown out of
         self._looking, self._over, self._wake = threading.Lock(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
 
@@ -66,6 +71,7 @@ class Monitor:
         return left if self._thread.ident is None and left > 0 else longest
 
     def note_spawning(self) -> None:
+        self.had_children = True
         self.sampler.note_spawning()
         if self.sampler.restless:
             self.start()
@@ -138,12 +144,19 @@ class Monitor:
         self._tree.known = self.sampler.tree
         self._adopt_escapes()
         for watch in self._baseline.watches:
-            self.breach = self.budgets.review(watch, urgent=urgent) or self.breach
+            if (breach := self.budgets.review(watch, urgent=urgent)) and not self._made_room(watch.uuid, breach):
+                self.breach = breach
         if self._lease and tell_others:
             self._lease.update(self._baseline.watches)
         host = self.sampler.host
         if self._host_budget and host.peak and host.peak > self._host_budget:
             self.breach = self.breach or Breach("host_memory", self._host_budget, host.peak, host.processes_at_peak)
+
+    def _made_room(self, uuid: str, breach: Breach) -> bool:
+        if not (self._budget_grows and self._lease and self._lease.grow(uuid, breach.peak, with_margin(breach.peak))):
+            return False
+        self.outgrown.append(breach.budget)
+        return True
 
     def gpu_peak(self) -> int | None:
         """The most that the tree was seen to hold on any one device."""

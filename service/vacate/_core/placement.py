@@ -18,6 +18,8 @@ from .._leases import devices, runtime
 from .._leases.lease import Lease, Siblings, capacity
 from . import reservation
 from .admission import admit
+from .learning import Learner
+from .request import Request
 from .spec import Caller, StageSpec
 
 
@@ -27,20 +29,25 @@ class Placement:
     lease: Lease | None  # None if it has no device
     names: list[str]  # its devices' entries in CUDA_VISIBLE_DEVICES
     siblings: Siblings
+    learner: Learner | None = None
 
     @classmethod
-    def wait_for(cls, spec: StageSpec, env: Mapping[str, str], caller: Caller) -> "Placement":
+    def wait_for(cls, spec: StageSpec, first: Request, env: Mapping[str, str], caller: Caller) -> "Placement":
         choice = devices.choose(caller.driver, spec.who, spec.options, env)
         parent = reservation.enclosing(spec.options)
         if not choice.devices:
             return cls(choice, None, [], Siblings(None, parent))
-        lease = Lease(spec.name, spec.options, choice.devices, parent, kind=spec.kind)
+        learner = Learner(spec, first) if spec.options.learns_budget else None
+        learned = learner.budget_on if learner else None
+        lease = Lease(spec.name, spec.options, choice.devices, parent, kind=spec.kind, learned=learned)
         try:
             admit(lease, spec.who, spec.options.release_timeout, caller)
         except BaseException:
             lease.release()
             raise
-        return cls(choice, lease, devices.names(lease.devices, spec.options), Siblings(lease.record.id, parent))
+        return cls(
+            choice, lease, devices.names(lease.devices, spec.options), Siblings(lease.record.id, parent), learner
+        )
 
     @property
     def devices(self) -> list[Device]:
@@ -50,16 +57,28 @@ class Placement:
     def budgets(self) -> dict[str, int]:
         return self.lease.budgets if self.lease else {}
 
+    @property
+    def has_learned_budget(self) -> bool:
+        return bool(self.lease and self.lease.is_learned)
+
+    @property
+    def grows_in_place(self) -> bool:
+        return bool(self.learner and self.learner.grows_in_place and self.has_learned_budget)
+
+    def caps(self, spec: StageSpec) -> dict[str, int]:
+        """The budgets that the frameworks are told of."""
+        return self.budgets if spec.caps_frameworks and not self.grows_in_place else {}
+
     def describe(self) -> str:
         if self.lease:
             return "on " + ", ".join(device.label for device in self.devices)
         return f"on the CPU, since {self.choice.absence}" if self.choice.absence else "with no check of its GPU"
 
-    def environment(self, base: Mapping[str, str], *, capped: bool) -> dict[str, str]:
+    def environment(self, spec: StageSpec, base: Mapping[str, str]) -> dict[str, str]:
         if not self.lease:
             return environment.for_stage(base, environment.Limits(None if self.choice.problem else []))
         limits = environment.Limits(self.names)
-        if capped and self.budgets:
+        if self.caps(spec):
             folder = _contexts_folder()
             caps = {
                 name: Cap(self.budgets[device.memory_id], capacity(device), probe.known_context(folder, device.uuid))
@@ -67,7 +86,8 @@ class Placement:
                 if device.memory_id in self.budgets
             }
             limits = environment.Limits(self.names, caps, probe.context_command(folder))
-        return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id}
+        learning = self.learner.variables(learned=self.has_learned_budget) if self.learner else {}
+        return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id} | learning
 
     def watch_for_escapes(self, caller: Caller, root: int) -> EscapeWatch:
         given = {uuid for device in self.devices for uuid in (device.uuid, device.memory_id)}

@@ -11,6 +11,7 @@ from vacate_stages.transport import values
 from vacate_stages.transport.blame import TransportError
 
 from .._errors import StageError
+from . import code_identity
 from .spec import StageSpec
 
 Call = tuple[Any, Sequence[Any], Mapping[str, Any]]
@@ -26,13 +27,15 @@ class Request:
     temporary: bool  # the value is read at once, and the folder then removed
     libraries: frozenset[str] | None  # those found in it; None forbids preloading
     keep_open: tuple[int, ...] = ()  # descriptors for the supervisor to hold until the tree is dead
+    code: str = ""  # under which a learned budget is kept
 
     @classmethod
     def write(
         cls, spec: StageSpec, call: Call, folder: Path, output_dir: Path, *, temporary: bool, **how: Any
     ) -> "Request":
         written = write(spec, call, folder / REQUEST_FILE, borrow=temporary, **how)
-        return cls(written.request, folder, output_dir, temporary, written.libraries(spec.function))
+        code = _code_of(spec, call) if spec.options.learns_budget else ""
+        return cls(written.request, folder, output_dir, temporary, written.libraries(spec.function), code=code)
 
     def as_only_job(self) -> Job:
         result = f"{self.folder}/{VALUE_FILE}"
@@ -41,6 +44,12 @@ class Request:
     def as_loading_job(self) -> Job:
         """Its value stays in the worker, for later jobs to call."""
         return Job(self.call, "worker", "", str(self.output_dir), last_if_failed=True)
+
+
+def _code_of(spec: StageSpec, call: Call) -> str:
+    """A function among the arguments counts too, since it may be what does the work, as in Transform."""
+    _, args, kwargs = call
+    return code_identity.of(spec.code or [spec.function, *filter(callable, [*args, *kwargs.values()])])
 
 
 def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **how: Any) -> values.Written:

@@ -22,7 +22,7 @@ from .._errors import StageCrashedError, WorkspaceError
 from .._events import EventKind, Notice
 from .._leases import devices
 from .._report import Report, Seconds, Status
-from . import cautions, diagnosis, preloads
+from . import cautions, diagnosis, lessons, preloads
 from .cancel import Level
 from .ending import Ending
 from .gate import Sealed
@@ -74,7 +74,15 @@ class Session:
         self._escapes = place.watch_for_escapes(caller, tree.pids.supervisor)
         inquiry = place.inquiry(caller, tree.pids.supervisor)
         self._monitor = Monitor(
-            tree, spec.options, place.lease, baseline, place.siblings, self._escapes, inquiry, caller.cancel
+            tree,
+            spec.options,
+            place.lease,
+            baseline,
+            place.siblings,
+            self._escapes,
+            inquiry,
+            caller.cancel,
+            budget_grows=place.grows_in_place,
         )
         self._warnings = cautions.callers_own_memory(place, baseline)
         self._error: BaseException | None = None
@@ -89,7 +97,7 @@ class Session:
         """Wait for devices, and start a worker that suits the `first` request. If this raises, nothing has run."""
         phases, env = _Phases(), spec.options.environment()
         descriptors.require_spare(len(spec.descriptors))
-        place = Placement.wait_for(spec, env, caller)
+        place = Placement.wait_for(spec, first, env, caller)
         phases.end("queued")
         try:
             modules = preloads.modules_for(spec, first.libraries)
@@ -116,7 +124,7 @@ class Session:
         setup = Setup(
             folder=first.folder,
             temporary=first.temporary,
-            env=self._place.environment(env, capped=spec.caps_frameworks),
+            env=self._place.environment(spec, env),
             preload=spec.options.preload or (),
             keep_open=[*(lease.descriptors() if lease else ()), *first.keep_open],
             descriptors=spec.descriptors,
@@ -223,6 +231,9 @@ class Session:
                 self.collect()
             self._tear_down()
             error, fallback = self._diagnose()
+            did_work = self._calls > 0 or any(one.job for one in self._unanswered)
+            # Before the lease ends, so that the stages that wait get the budget.
+            outgrown = lessons.draw(self._spec, self._place, self._monitor, error, did_work=did_work)
             self._caller.emit(EventKind.EXITED, "")
             judgement = self._verify()
             # Giving up early is no verdict: the lease file stays, and the next admission looks again.
@@ -239,9 +250,14 @@ class Session:
         sealed = _sealed(self._unanswered[0], last_job) if last_job and error is None else None
         self._calls += sealed is not None
         report = self._report(judgement, Seconds(**self._phases.seconds), self._output_dir)
-        return Ending(
-            report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, self._was_idle()
-        )
+        idle = self._was_idle()
+        return Ending(report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, idle, outgrown)
+
+    @property
+    def has_measured(self) -> bool:
+        """Whether it has its devices to itself only to be measured, and has a peak to show."""
+        measuring = self._place.learner and not (self._place.has_learned_budget or self._spec.outgrown)
+        return bool(measuring and self._monitor.gpu_peak())
 
     def _was_idle(self) -> bool:
         tree = self._tree
@@ -334,6 +350,9 @@ class Session:
             output_dir=Path(output_dir) if os.access(output_dir, os.F_OK) else None,
             kind=self._spec.kind,
             calls=None if self._spec.kind == "call" else self._calls,
+            gpu_budget_bytes=min(self._place.budgets.values(), default=None),
+            gpu_budget_auto=self._spec.options.learns_budget,
+            gpu_budgets_outgrown=(*(one.budget for one in self._spec.outgrown), *monitor.outgrown),
         )
 
 

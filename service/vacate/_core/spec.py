@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vacate_monitors import drivers
 from vacate_stages.process.tree import ProcessTree
@@ -12,6 +12,13 @@ from .._events import Emit
 from .._options import Options
 from .._report import Kind
 from .cancel import Cancel
+
+
+class Outgrown(NamedTuple):
+    """A learned budget that was too small, and the most that the stage was seen to hold under it."""
+
+    budget: int
+    peak: int | None
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class StageSpec:
     caps_frameworks: bool = True  # False leaves a budget to the watchdog alone, so frameworks behave as without one
     kind: Kind = "call"
     item: int | None = None  # the index of a map's item, for messages about that item
+    code: tuple[Any, ...] = ()  # texts and functions that say what runs, where `function` is only their vehicle
+    outgrown: tuple[Outgrown, ...] = ()  # by earlier tries of this work
 
     @property
     def who(self) -> str:

@@ -77,9 +77,11 @@ def run_graph(
     resume: bool,
     max_workers: int | None,
     on_event: Callable[[Event], object] | None,
+    on_begin: Callable[[Journal], object] = lambda journal: None,
 ) -> Result[Any]:
     finals = sorted({graph.steps[final].name for final in graph.finals})
     journal = Journal(place := Workspace(workspace), finals)
+    on_begin(journal)
     with contextlib.closing(Run(place, journal.folder)) as claims:
         most = max_workers or max(4, len(os.sched_getaffinity(0)))
         tasks = Tasks(graph, claims, resume, drivers.system())

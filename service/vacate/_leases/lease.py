@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import psutil
 
@@ -43,8 +43,10 @@ class Lease:
         kind: str = "call",
         reservation: bool = False,
         needs_free_room: bool = True,
+        learned: Callable[[Device], int | None] | None = None,
     ) -> None:
-        self.table, self._devices = Table(), devices
+        """`learned` gives the budget on a device, and is asked again for as long as the request waits."""
+        self.table, self._devices, self._learned = Table(), devices, learned
         self.candidates = {device.memory_id: device for device in devices}
         size = options.gpu_memory
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
@@ -56,6 +58,7 @@ class Lease:
         if reservation:
             self.record.listed = {uuid: [os.getpid()] for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one
+        self.is_learned = False  # those budgets came from `learned`
         self._file = LeaseFile(self.table, self.record.id)
         self._lock = threading.Lock()
         self._unwritten = self._over = False
@@ -69,7 +72,11 @@ class Lease:
     @property
     def alone(self) -> bool:
         """Whether no other lease can be on its devices."""
-        return not self.record.parent and not any(self.record.wanted.values())
+        return (
+            not self.record.parent
+            and not any(self.record.wanted.values())
+            and bool(self.record.devices or not self._learned)
+        )
 
     def descriptors(self) -> list[int]:
         return self._file.descriptors()
@@ -81,6 +88,8 @@ class Lease:
         me = self.record
         candidates = {uuid: _candidate(device, readings[uuid]) for uuid, device in self.candidates.items()}
         with self._lock, self.table.locked():
+            if self._learned:  # under the lock, so that it has whatever was learned by a stage whose lease has gone
+                me.wanted = {uuid: self._learned(self.candidates[uuid]) for uuid in me.wanted}
             if me.ticket and not self._file.is_sound():
                 self._file.write(me)
             records = [record for record in self.table.read() if record.id != me.id]
@@ -99,9 +108,13 @@ class Lease:
                 self._fit_within(parent, readings)
             me.pinned, me.optional = [one.id for one in records if one.id in pinned], optional
             decision = policy.decide(me, records, candidates)
+            if self._learned and any(me.wanted.values()) and decision.answer in ("never", "after_strangers"):
+                me.wanted = dict.fromkeys(me.wanted)  # it may be only the margin that does not fit
+                decision = policy.decide(me, records, candidates)
             me.yields, me.yields_on = optional or decision.answer == "after_strangers", list(decision.out_of_reach)
             if decision.answer == "now":
                 me.state, me.devices, me.since = "running", list(decision.devices), time.time()
+                self.is_learned = bool(self._learned) and any(map(me.wanted.get, me.devices))
                 for uuid in me.devices:
                     # With no budget of its own, a stage inside a budget gets what is left of that.
                     if budget := me.wanted[uuid] or (parent and parent.wanted[uuid] and decision.room):
@@ -117,6 +130,16 @@ class Lease:
             own = (readings[uuid].entries or {}).get(me.pid) or 0
             if (most := parent.wanted.get(uuid)) and (budget or 0) > most - own:
                 me.wanted[uuid] = None
+
+    def grow(self, uuid: str, least: int, wanted: int) -> bool:
+        """Raise a running lease's budget to between these, if the other leases leave that much."""
+        me = self.record
+        with self._lock, contextlib.suppress(WorkspaceError, OSError), self.table.locked():
+            family = policy.Family([*(one for one in self.table.read() if one.id != me.id), me])
+            if (room := policy.unpromised(me, family, uuid, capacity(self.candidates[uuid]))) >= least:
+                me.wanted[uuid] = self.budgets[uuid] = min(room, wanted)
+                self._file.write(me)
+        return self.budgets[uuid] >= least
 
     def update(self, watches: Sequence[DeviceWatch], *, verifying: bool = False) -> None:
         """Tell the other processes what is ours, and leave them our baselines in case we are killed."""

@@ -78,6 +78,13 @@ def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candi
     return decision if me.optional else dataclasses.replace(decision, in_the_way=_in_the_way(me, family, candidates))
 
 
+def unpromised(me: Record, family: Family, uuid: str, capacity: int) -> int:
+    """What the other leases on a device leave for this one."""
+    parent = family.parent(me)
+    whole = (parent and parent.wanted.get(uuid)) or capacity
+    return whole - sum(peer.wanted[uuid] or whole for peer in family.peers(me) if uuid in peer.devices)
+
+
 def _blocked_for_good(me: Record, family: Family, candidates: Mapping[str, Candidate]) -> Decision | None:
     """Whether it waits for leases that cannot end before it is admitted."""
 

@@ -3,19 +3,16 @@
 import collections
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
-from vacate_monitors.units import MiB, format_size
-from vacate_stages.limits.caps import LEAST_ALLOWANCE
+from vacate_monitors.units import format_size
 
+from .._display import advice
 from .._display.text import escaped, html_table
 from .._report import SUMMARY_HEADINGS, Status, summary_of
 from .._store.journal import Entry
 from . import graph, timeline
 
-_HEADROOM = 1.1
-_STEP = 256 * MiB
 _MOST_WORKER_ROWS = 20  # for each map
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -38,6 +35,7 @@ td:first-child, td:last-child {{ white-space: pre-wrap; overflow-wrap: anywhere;
 {graph}
 <h2>Verdicts</h2>
 <div class="wide">{table}</div>
+{advice}
 <p>A suggested gpu_memory is the peak, plus 10% and 512 MiB for each process, rounded up.
 It holds for inputs like this run's.</p>
 </body></html>
@@ -55,6 +53,7 @@ def render(run: str, entries: Sequence[Entry], damaged: int) -> str:
         timeline=timeline.draw(timed) if timed else "<p>No stage ran: each was reused, skipped or refused.</p>",
         graph=graph.draw(entries),
         table=html_table([*SUMMARY_HEADINGS, "suggested gpu_memory", "evidence"], rows),
+        advice="".join(f"<p>{escaped(sentence)}</p>" for sentence in advice.on_budgets(entries)),
     )
 
 
@@ -101,7 +100,4 @@ def _suggestion(entry: Entry) -> str:
         return f"over {format_size(peak)}" if peak else "unknown"
     if not peak:
         return "none: gpus=0"
-    gpus = [gpu for one in (entry, *entry.workers) if one.timeline for gpu in one.timeline["gpus"].values()]
-    capacities, contexts = (gpu["capacity"] for gpu in gpus), max((gpu["processes"] or 1 for gpu in gpus), default=1)
-    size = math.ceil((peak * _HEADROOM + contexts * LEAST_ALLOWANCE) / _STEP) * _STEP
-    return "100%" if size > min(filter(None, capacities), default=size) else format_size(size)
+    return format_size(size) if (size := advice.figure_for(entry)) else "100%"

@@ -61,7 +61,7 @@ class Journal:
         name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
         self.folder = workspace.root / "runs" / name
         self._latest: dict[str, int] = {}
-        self._count = 0
+        self._workspace, self._count = workspace, 0
         try:
             self.folder.mkdir()
             write_json(self.folder / "run.json", RunHeader(FORMAT, time.time(), finals))
@@ -84,6 +84,9 @@ class Journal:
                 file.write(to_json(line) + "\n")
         except OSError as error:
             log.warning("vacate: the report of stage %r could not be stored: %s", report.stage, error)
+
+    def entries(self) -> list[Entry]:
+        return entries_of(self._workspace, self.folder)[0]
 
     def keep_by_name(self, node: str, upstream: Sequence[str], report: Report, timeline: Timeline | None) -> None:
         """For another orchestrator's graph, whose nodes have names and are not known in advance."""

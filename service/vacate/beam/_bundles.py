@@ -5,6 +5,7 @@ So fused steps cannot wait for each other.
 """
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import tempfile
@@ -78,10 +79,10 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
                     yield record
 
     def _call(self, bundle: Bundle) -> direct.Finished:
+        spec = StageSpec(self._host.run, self._name, self._options, code=self._step.code)
         if self._owner:
-            return warm.call(StageSpec(self._host.run, self._name, self._options), [bundle], {}, Cancel(), self._owner)
-        spec = StageSpec(self._host.run, self._name, self._options, descriptors=tuple(bundle.files))
-        return direct.call(spec, [bundle], {}, direct.Returning())
+            return warm.call(spec, [bundle], {}, Cancel(), self._owner)
+        return direct.call(dataclasses.replace(spec, descriptors=tuple(bundle.files)), [bundle], {}, direct.Returning())
 
     def teardown(self) -> None:
         if hasattr(self, "_lasting"):

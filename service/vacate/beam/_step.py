@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vacate_stages.limits import shortage
+
 from ._sides import Table
 
 
@@ -33,6 +35,7 @@ class Step:
     holds_back: bool  # finish_bundle may emit for earlier elements, so a fresh worker must start the bundle again
     handling: Handling | None
     model: Any  # the DoFn of an IsolatedRunInference, without the wrappers that `dofn` has
+    code: tuple[Any, ...] = ()  # under which a learned budget is kept
 
 
 class Files(NamedTuple):
@@ -50,6 +53,12 @@ class Bundle(NamedTuple):
     sides: Table
     deaths: dict[int, BaseException]  # by position: elements that have ended a worker, and are now dead letters
     last: bool  # the worker gets no other
+
+
+def unless_short_of_memory(callback: Any, error: BaseException, element: Any) -> None:
+    """Beam's `on_failure_callback`. An element that has passed a learned budget is tried again, and has not failed."""
+    if not shortage.note_if_behind(error) and callback:
+        callback(error, element)
 
 
 def dead_letter(element: Any, error: BaseException) -> tuple[Any, tuple[type, str, list[str]]]:

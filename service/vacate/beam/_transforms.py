@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any, Self, Unpack
@@ -15,7 +17,7 @@ from apache_beam.typehints import TypeCheckError, typecheck, typehints
 
 from .._options import Options, StageOptions
 from ._bundles import Emit, RunBundle, end_worker
-from ._step import Handling, Step
+from ._step import Handling, Step, unless_short_of_memory
 
 _REFUSED = {
     "is_stateful_dofn": "uses state or timers, which live in the runner and are out of a worker's reach",
@@ -115,6 +117,10 @@ class IsolatedParDo(beam.PTransform):  # type: ignore[misc]
             return self._run(pcoll, label, self._plain, None) | "Emit" >> emit
         # The worker is the subprocess, and keeps the time itself. The rest is Beam's own wrapper's to do.
         beams_part = {**how, "use_subprocess": False, "timeout": None}
+        if self._options.learns_budget:
+            beams_part["on_failure_callback"] = functools.partial(
+                unless_short_of_memory, how.get("on_failure_callback")
+            )
         wrapper = self._plain.with_exception_handling(self._main_tag, **beams_part).transform
         wrapper._extra_tags, tag, timeout = self._tags, how["dead_letter_tag"], self._options.timeout
         exc_class, callback = how.get("exc_class", Exception), how.get("on_failure_callback")
@@ -156,6 +162,7 @@ class IsolatedParDo(beam.PTransform):  # type: ignore[misc]
             holds_back=finishes,
             handling=handling,
             model=own if self._runs_a_model else None,
+            code=_code_of(label, own),
         )
         options = dataclasses.replace(self._options, timeout=None) if handling else self._options
         # That runner tears a DoFn down after every bundle, so there a last step ends the worker.
@@ -171,6 +178,12 @@ class IsolatedParDo(beam.PTransform):  # type: ignore[misc]
                 | "End" >> beam.Map(end_worker, step_id, beam.pvalue.AsList(nothing))
             )
         return chunks
+
+
+def _code_of(label: str, dofn: Any) -> tuple[Any, ...]:
+    """The label tells apart two models of one kind. A lambda's label has its line, which is left out."""
+    handler = type(getattr(dofn, "_model_handler", None))
+    return re.sub(r":\d+>", ">", label), type(dofn), getattr(dofn, "_fn", None), handler
 
 
 def _overrides(dofn: Any, method: str) -> bool:

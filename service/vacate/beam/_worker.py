@@ -12,7 +12,9 @@ from apache_beam.runners import common
 from apache_beam.runners.worker import statesampler
 from apache_beam.utils.windowed_value import WindowedBatch
 
+from vacate_stages.limits import shortage
 from vacate_stages.process import worker
+from vacate_stages.transport.failures import ReportedError
 
 from .._events import log
 from . import _chunks, _sides
@@ -125,6 +127,8 @@ class _Attempt:
                 journal.change(at=at, began=(began := time.monotonic()))
                 with journal.time_limit(step.handling.element_seconds if step.handling else None):
                     self.runner.process(element)
+                if shortage.was_noted():
+                    raise ReportedError("no_room", "ran out of GPU memory")
                 worker.check_growth(time.monotonic() - began, lambda: journal.change(began=0.0))
             if step.model:
                 step.model.end_batch(failed=at in deaths)

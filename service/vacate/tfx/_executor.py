@@ -39,9 +39,9 @@ class Plan:
         options = Options().changed(given)
         return dataclasses.replace(options, preload=("tfx", *(options.preload or ())))
 
-    def spec(self, node: str) -> StageSpec:
+    def spec(self, node: str, pipeline: str = "") -> StageSpec:
         options = self.options()
-        return StageSpec(_execute, options.name or node, options)
+        return StageSpec(_execute, options.name or node, options, code=(pipeline, node, self.executor))
 
     def workspace(self) -> Path:
         return Path((self.inherited | self.own).get("workspace", ".vacate")).absolute()
@@ -75,7 +75,7 @@ class IsolatedExecutor(base_executor.BaseExecutor):  # type: ignore[misc]
         folders = [one.uri for artifacts in output_dict.values() for one in artifacts if options.retries]
         fresh = [folder for folder in folders if fileio.isdir(folder) and not fileio.listdir(folder)]
         arguments = plan.executor, self._context, input_dict, output_dict, exec_properties, fresh
-        finished = direct.call(plan.spec(launch.node), arguments, {}, _Artifacts(output_dict))
+        finished = direct.call(plan.spec(launch.node, launch.pipeline), arguments, {}, _Artifacts(output_dict))
         journal.keep_by_name(launch.node, launch.upstream, finished.outcome.report, finished.outcome.timeline)
         launch.record(finished.outcome.report)
         returned, outputs, properties = finished.result().value

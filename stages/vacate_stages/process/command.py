@@ -7,6 +7,8 @@ import resource
 import signal
 import sys
 
+from ..limits import shortage
+from ..transport.failures import ReportedError
 from . import worker
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -50,6 +52,10 @@ def run(argv: list[str], group: int | None, ignored: list[int]) -> int:
 
 def _passed_on(code: int) -> int:
     """If the program crashed, so does the worker: it then counts for `retries` like any crash."""
+    if code and shortage.was_noted():
+        raise ReportedError("no_room", "ran out of GPU memory")
+    if code:
+        shortage.note("failed")
     if -code in _CRASHES:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -code != signal.SIGKILL:

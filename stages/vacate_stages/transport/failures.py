@@ -8,6 +8,7 @@ import traceback
 from typing import Any, Literal
 
 from .. import frameworks
+from ..limits import shortage
 from ..messages import Failure
 from . import pickling
 from .blame import TransportError
@@ -33,16 +34,17 @@ def describe(error: BaseException) -> Failure:
         return Failure("exited", f"called sys.exit({error.code!r}) and returned no result", text)
     if isinstance(error, ReportedError):
         return Failure(error.kind, str(error))
-    summary, pickled, framework, may_fit = type(error).__name__, None, None, False
+    summary, pickled, short, may_fit = type(error).__name__, None, False, False
     with contextlib.suppress(Exception):
         summary += f": {error}" if str(error) else ""
         framework = frameworks.out_of_memory_in(error)
+        short = framework is not None or shortage.explains(error)
         may_fit = framework is not None and framework.may_fit_in_one_piece(str(error))
     with contextlib.suppress(Exception):
         file = io.BytesIO()
         pickling.ResultPickler(file).dump((error, error.args))
         pickled = file.getvalue()
-    return Failure("out_of_memory" if framework else "raised", summary, text, pickled, may_fit)
+    return Failure("out_of_memory" if short else "raised", summary, text, pickled, may_fit)
 
 
 def describe_transport(error: TransportError) -> Failure:

@@ -1,0 +1,77 @@
+"""With gpu_memory="auto": notice that a stage failed for want of GPU memory, however that failure is wrapped.
+
+Any process of the stage can leave word in a file, which the caller reads once the tree is dead.
+"""
+
+import contextlib
+import os
+import re
+import sys
+from typing import Any, Literal
+
+from .. import frameworks
+
+NOTE_FILE = "VACATE_BUDGET_NOTE"  # set only for a stage with gpu_memory="auto"
+LEARNED = "VACATE_BUDGET_LEARNED"  # set while it has a learned budget, and so can be run again with more
+
+Note = Literal["out of memory", "failed"]
+
+_MOST_CAUSES = 100
+_OUT_OF_MEMORY = re.compile(
+    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|_STATUS_ALLOC_FAILED|OOM when allocating"
+    r"|(?i:\b(cuda|gpu|resource_exhausted)\b.{0,40}out of memory)"
+)
+
+
+def can_get_more() -> bool:
+    return LEARNED in os.environ
+
+
+def explains(error: BaseException) -> bool:
+    """Whether the stage sets its own budget, and a want of GPU memory is behind this error."""
+    if NOTE_FILE not in os.environ:
+        return False
+    for _ in range(_MOST_CAUSES):
+        if frameworks.out_of_memory_in(error) or _OUT_OF_MEMORY.search(str(error)):
+            return True
+        if isinstance(members := getattr(error, "exceptions", None), tuple) and any(map(explains, members)):
+            return True
+        if (cause := error.__cause__ or error.__context__) is None:
+            break
+        error = cause
+    return was_noted()
+
+
+def note(what: Note = "out of memory") -> None:
+    if path := os.environ.get(NOTE_FILE) if what == "failed" or can_get_more() else None:
+        with contextlib.suppress(OSError), open(path, "a") as file:
+            print(what, file=file)
+
+
+def note_if_behind(error: BaseException) -> bool:
+    """True if the stage should end, to be run again with more."""
+    if short := can_get_more() and explains(error):
+        note()
+    return short
+
+
+def notes_in(path: str) -> list[str]:
+    with contextlib.suppress(OSError), open(path) as file:
+        return file.read().splitlines()
+    return []
+
+
+def was_noted() -> bool:
+    return can_get_more() and "out of memory" in notes_in(os.environ[NOTE_FILE])
+
+
+def install() -> None:
+    """A child that dies of the budget gives its parent only an exit code."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+        with contextlib.suppress(Exception):
+            note_if_behind(error)
+        usual(kind, error, frames)
+
+    sys.excepthook = hook
