@@ -4,6 +4,7 @@ BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
 PYTEST_FLAGS := -q --timeout 300
 LONG_TESTS := tests/sharing tests/beam/test_beams_own.py tests/test_soak.py tests/test_installed.py
+LONG_TESTS += tests/tft/test_outputs.py tests/tft/test_places.py
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true

@@ -34,7 +34,8 @@ PARAMETERS = {
     "Event": "kind stage message report index time done total",
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
     "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown",
-    "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args",
+    "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args "
+    "fill types encoding storage_options",
 }
 COMMANDS = {
     "run": "--workspace --resume --max-workers --json --on-unreleased --release-timeout",

@@ -68,4 +68,6 @@ def test_an_installed_copy_runs_the_example_beside_the_users_own_stages_module(s
     assert "336,776 flights" in printed and float(re.search(r"held-out flights: (\S+)", printed)[1]) >= 0.89
     (reports,) = Path(".vacate/runs").glob("*/reports.jsonl")
     stages = [json.loads(line)["report"]["stage"] for line in reports.read_text().splitlines()]
-    assert stages == ["prepare", "transform", "train"]
+    assert stages == ["prepare", "transform", "train", "score"]
+    early, late = map(int, re.findall(r"(\d+)% after leaving", printed))
+    assert early < 20 and late > 70

@@ -1,4 +1,4 @@
-"""Predict which New York flights arrive more than 15 minutes late: prepare, transform, train.
+"""Predict which New York flights arrive more than 15 minutes late: prepare, transform, train, serve.
 
     vacate run docs/examples/flights.py
 
@@ -64,11 +64,24 @@ def train(data: Transformed) -> dict[str, Any]:
     model.fit(batches, epochs=3, shuffle=False, verbose=0)
     _, accuracy = model.evaluate(data.dataset("eval", batch_size=4096, label="late"), verbose=0)
     print(f"accuracy on {data.rows['eval']:,} held-out flights: {accuracy:.3f}")
-    model.save(path := vacate.output_dir() / "model.keras")
+    path = data.export(model, vacate.output_dir() / "model")
     return {"accuracy": round(accuracy, 4), "model": str(path)}
 
 
-pipeline = train.bind(transform.bind(preprocessing_fn, prepare.bind()))
+@vacate.stage
+def score(trained: dict[str, Any]) -> dict[str, Any]:
+    """The saved model has the transform in front, so it takes rows as they are in the CSV file, less the label."""
+    import tensorflow as tf
+
+    rows = {"dep_delay": [-3.0, 45.0], "distance": [2475, 733], "hour": [7, 18], "month": [10, 7]}
+    rows |= {"carrier": ["DL", "UA"], "origin": ["JFK", "LGA"], "dest": ["LAX", "ORD"]}
+    model = tf.saved_model.load(trained["model"])
+    chances = model.serve(rows)["output_0"].numpy()[:, 0].tolist()
+    print(f"chance of a late arrival: {chances[0]:.0%} after leaving early, {chances[1]:.0%} after leaving 45 min late")
+    return trained | {"chances": chances}
+
+
+pipeline = score.bind(train.bind(transform.bind(preprocessing_fn, prepare.bind())))
 
 if __name__ == "__main__":
     print(vacate.run(pipeline).value)

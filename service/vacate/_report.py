@@ -16,7 +16,7 @@ from vacate_stages.messages import KilledProcess
 from ._display.text import html_table
 
 FORMAT = 1
-SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "budget", "peak host", "release")
+SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "peak host", "release", "GPU budget")
 _MOST_ROWS = 100
 
 T_co = TypeVar("T_co", covariant=True)
@@ -128,9 +128,9 @@ def summary_of(report: Report) -> list[str]:
         report.status,
         report.verdict or "-",
         format_size(report.gpu_peak_bytes) if on_gpu else "-",
-        _budget_of(report) if on_gpu else "-",
         format_size(report.host_peak_bytes) if started else "-",
         "-" if release is None else format_seconds(release),
+        _budget_of(report) if on_gpu else "-",
     ]
 
 

@@ -26,15 +26,17 @@ def preprocessing_fn(inputs):
 
 def prepare_flights():
     import flights
+    import pandas as pd
 
     for name, path in flights.prepare().items():
         os.rename(path, SPLITS[name])
+        pd.read_csv(SPLITS[name]).to_parquet(f"{name}.parquet")
 
 
-def flights_with_vacate():
+def flights_with_vacate(suffix="csv"):
     import vacate
 
-    return vacate.tft.transform(preprocessing_fn, SPLITS).rows
+    return vacate.tft.transform(preprocessing_fn, {name: f"{name}.{suffix}" for name in SPLITS}).rows
 
 
 def flights_by_hand():
@@ -75,11 +77,28 @@ def two_passes(inputs):
         return {"x": tft.scale_to_0_1(tft.scale_to_z_score(inputs["x"])), "word": word}
 
 
-def streaming(rows):
+def write_formats(rows):
+    import pandas as pd
+    import pyarrow as pa
+    import tensorflow as tf
+    from tfx_bsl.coders import example_coder
+
     import jobs
+
+    frame = pd.read_csv(jobs.write_rows("rows.csv", int(rows)))
+    frame.to_parquet("rows.parquet")
+    frame.to_json("rows.jsonl", orient="records", lines=True)
+    kinds = {"id": pa.int64(), "x": pa.float32(), "word": pa.binary()}
+    lists = {name: pa.array([[one] for one in frame[name]], pa.list_(kind)) for name, kind in kinds.items()}
+    with tf.io.TFRecordWriter("rows.tfrecord") as writer:
+        for record in example_coder.RecordBatchToExamplesEncoder().encode(pa.record_batch(lists)):
+            writer.write(record)
+
+
+def streaming(suffix):
     import vacate
 
-    report = vacate.tft.transform.with_report(two_passes, jobs.write_rows("rows.csv", int(rows))).report
+    report = vacate.tft.transform.with_report(two_passes, f"rows.{suffix}").report
     return report.seconds.run, report.host_peak_bytes
 
 

@@ -135,9 +135,10 @@ def monitoring():
 
 def flights():
     job("prepare_flights")
-    times = {"vacate": [], "TFXIO by hand": []}
+    times = {"vacate": [], "vacate, from Parquet": [], "TFXIO by hand": []}
     for _ in range(3):
         times["vacate"].append(job("flights_with_vacate")[1])
+        times["vacate, from Parquet"].append(job("flights_with_vacate", "parquet")[1])
         times["TFXIO by hand"].append(job("flights_by_hand")[1])
     show("The flights job, imports included", times)
 
@@ -145,8 +146,10 @@ def flights():
 def streaming():
     print("\nTransform, with analysers in two passes")
     for rows in (200_000, 2_000_000):
-        seconds, peak = job("streaming", rows)[0]
-        print(f"  {rows:9,} rows: {seconds:.1f} s, {peak >> 20} MiB")
+        job("write_formats", rows)
+        for suffix in ("csv", "parquet", "jsonl", "tfrecord"):
+            seconds, peak = job("streaming", suffix)[0]
+            print(f"  {rows:9,} rows of {suffix}: {seconds:.1f} s, {peak >> 20} MiB", flush=True)
 
 
 def beam():

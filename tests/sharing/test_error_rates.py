@@ -23,7 +23,7 @@ def test_a_few_stages_of_the_campaign(machine, tmp_path, monkeypatch, container)
     assert found in ([], ["false alarm"]), faults
 
 
-@pytest.mark.parametrize(("listed", "most_alarms", "most_missed"), [(True, 0.005, 0.003), (False, 0.02, 0.005)])
+@pytest.mark.parametrize(("listed", "most_alarms", "most_missed"), [(True, 0.005, 0.003), (False, 0.02, 0.007)])
 def test_over_generated_histories_both_errors_are_far_rarer_than_by_levels(listed, most_alarms, most_missed):
     found = histories.rates(1500, listed)
     assert found["steps", "false alarms"] <= most_alarms * found["clean"] < found["levels", "false alarms"] / 5

@@ -15,37 +15,12 @@ from pathlib import Path
 import pytest
 
 import vacate
-from vacate.tft import _request
+from tables import read, save
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
 
 CLEAN = 'id,size (m),name\n1,1.5,Zoë\n2,,"a, b; c"\n3,-2e3,"two\nlines"\n4,7,\n'
 ROWS = {"id": [1, 2, 3, 4], "size (m)": [1.5, "nan", -2000.0, 7.0], "name": ["Zoë", "a, b; c", "two\nlines", ""]}
-
-
-@vacate.stage(preload=["tensorflow_transform.beam"])
-def read(inputs, spec=lambda tf: None, columns=None, separator=None):
-    import tensorflow as tf
-
-    from vacate.tft import _job, _steps
-
-    job = _job._Job(_request.checked(print, inputs, spec(tf), columns, separator, None, 1, ()), vacate.output_dir())
-    job._read()
-    found = {column.name: [] for column in job._columns.columns}
-    reader = _steps.ReadChunk(job._columns.columns, 1000, "/dev/null")
-    for batch in (batch for chunks in job._chunks.values() for chunk in chunks for batch in reader.process(chunk)):
-        for name, cells in found.items():
-            rows = [
-                [one.decode() if type(one) is bytes else one if one == one else "nan" for one in row]
-                for row in batch[name].to_pylist()
-            ]
-            cells += [row[0] if len(row) == 1 else row for row in rows]
-    return found
-
-
-def save(content, name="rows.csv"):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
 
 
 def rewritten(**dialect):
@@ -76,6 +51,8 @@ SAVED_AS = {
     "a title": "Survey of 2026\n\n" + CLEAN,
     "a title from a spreadsheet": "Survey of 2026,,\n,,\n" + CLEAN,
     "no last line end": CLEAN.rstrip("\n"),
+    "Windows-1252 with a total": (CLEAN + "Total,-1991.5,\n").encode("cp1252"),
+    "Excel's Unicode text": rewritten(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -217,7 +194,7 @@ def test_a_feature_spec_or_a_schema_chooses_columns_types_and_defaults():
     ("inputs", "complaint"),
     [
         ("none-*.csv", "no file matches"),
-        ("gs://bucket/a.csv", "copy or mount it"),
+        ("gs://bucket/a.csv", "Install gcsfs"),
         ({}, "must be a path"),
         ([3], "save it as a file"),
     ],

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vacate_stages.preload.libraries import vars_of
+
 from .._nodes import Node
 from . import inputs, sources
 from .fingerprint import CodeWalker, DoubtError, Walker
@@ -64,12 +66,15 @@ class Keys:
         function, options = spec.function, spec.options
         defaults = getattr(function, "__defaults__", None), getattr(function, "__kwdefaults__", None)
         try:
+            versions: list[str] = []
+            if for_key := vars_of(function).get("_for_resume_key"):  # it knows how to check its remote files
+                args, kwargs, versions = for_key(args, kwargs, options.env)
             data = self._data([function, args, kwargs, defaults], step)
             parts = {
                 "upstream": _hash(upstream),
                 "code": _hash([self._code_digest(one) for one in data.code]),
                 "arguments": data.digest,
-                "files": data.files,
+                "files": _hash([data.files, versions]) if versions else data.files,
                 "env": _hash(sorted(options.env.items())),
                 "version": _hash(options.version),
             }

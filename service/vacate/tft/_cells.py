@@ -1,12 +1,13 @@
 """Tell from all of a text column's cells what it holds, and turn the cells into numbers."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ._text import InputError
+from ._inputs import InputError
 
 GAPS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
 
@@ -20,6 +21,11 @@ _STYLES = {
     "grouped point": r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?",
     "grouped comma": r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?",
 }
+_CURRENCY = r"([$€£¥₹₩]|(US|R|A|C)\$|USD|EUR|GBP|CHF|JPY)"
+_SPACE = r"[ \x{a0}\x{202f}]"
+_UNIT = rf"{_SPACE}?(%|‰|°[CF]?|{_CURRENCY}|[kcm]?[gml]|lbs?|oz|ms|[KMGT]i?B)|{_SPACE}[\pL°][\pL²³/.]{{0,6}}"
+# Numbers as they are shown to people: with a unit, a currency, brackets for a minus, or spaces between the thousands.
+_DRESSED = rf"^[-+−(]?({_CURRENCY}{_SPACE}?)?[-+−]?\d+(([.,'’]|{_SPACE})\d{{2,3}})*([.,]\d+)?({_UNIT})?[-)]?$"  # noqa: RUF001
 _LEADING_ZERO = r"^[-+]?0\d"
 
 Place = Callable[[int], str]  # names the file, line and column of a row of the batch
@@ -35,11 +41,17 @@ class TextProfile:
     first_gap: str | None = None
     spelled_gap: bool = False  # "NA" or the like, as opposed to an empty cell
     first_text: str | None = None  # where it stopped being numeric
+    first_empty: str | None = None
+    dressed: str | None = None  # its first text, if most cells are numbers with a unit or the like
+    too_long: str | None = None  # for int64
     first_mark: str | None = None  # the first cell with a comma or a point
     identifier: bool = False  # digits that a number would not keep: leading zeros, or too many
 
     def add(self, column: pa.Array, place: Place) -> None:
+        if self.first_empty is None and (row := pc.index(column, "").as_py()) >= 0:
+            self.first_empty = place(row)
         if not self.styles:
+            self.first_gap = self.first_gap or self.first_empty
             return
         cells = pc.utf8_trim_whitespace(pc.unique(column))
         is_gap = pc.is_in(cells, pa.array(GAPS, cells.type))
@@ -59,6 +71,8 @@ class TextProfile:
                 if not self.styles:
                     self.first_text = first(misfits)
                     self.numbers += len(cells) - 2 * pc.sum(misfits).as_py()
+                    if pc.mean(pc.match_substring_regex(cells.filter(misfits), _DRESSED).cast(pa.int8())).as_py() > 0.8:
+                        self.dressed = self.first_text
                     return
         self.numbers += len(cells)
         if self.first_mark is None and pc.any(marked := pc.match_substring_regex(cells, "[.,]")).as_py():
@@ -66,7 +80,8 @@ class TextProfile:
         self.identifier |= bool(pc.any(pc.match_substring_regex(cells, _LEADING_ZERO)).as_py())
         if "integer" in self.styles:
             long = cells.filter(pc.greater(pc.utf8_length(cells), 18)).to_pylist()
-            self.identifier |= any(len(cell) > 21 or not -(2**63) <= int(cell) < 2**63 for cell in long)
+            if beyond := [cell for cell in long if len(cell) > 21 or not -(2**63) <= int(cell) < 2**63]:
+                self.identifier, self.too_long = True, self.too_long or first(pc.equal(cells, beyond[0]))
 
     def style(self, others: set[str]) -> str | None:
         """How its numbers are written, or None for text. `others` are the file's columns that leave no doubt."""
@@ -95,17 +110,19 @@ class TextProfile:
 
     def _refuse(self, problem: str) -> str:
         raise InputError(
-            f"{self.first_mark} {problem}. Write numbers like 1234.5, or declare the column a string in feature_spec."
+            f"{self.first_mark} {problem}. Write numbers like 1234.5, or make the column a 'string' in types."
         )
 
 
-def to_numbers(column: pa.Array, style: str, kind: pa.DataType) -> pa.Array:
-    """Gaps become nulls."""
+def to_numbers(column: pa.Array, style: str, *, whole: bool) -> pa.Array:
+    """Gaps become nulls. If they are meant to be `whole`, 123.0 is read without a detour through float64."""
     cells = pc.utf8_trim_whitespace(column)
     cells = pc.if_else(pc.is_in(cells, pa.array(GAPS, cells.type)), None, pc.utf8_ltrim(cells, "+"))
     if style.startswith("grouped"):
         cells = pc.replace_substring(cells, "." if style.endswith("comma") else ",", "")
     if style.endswith("comma"):
         cells = pc.replace_substring(cells, ",", ".")
-    whole = style in ("integer", "grouped") and pa.types.is_integer(kind)
-    return cells.cast(pa.int64() if whole else pa.float64())
+    if whole or style in ("integer", "grouped"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return (cells if style == "integer" else pc.replace_substring_regex(cells, r"\.0*$", "")).cast(pa.int64())
+    return cells.cast(pa.float64())

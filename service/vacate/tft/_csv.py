@@ -7,7 +7,6 @@ a space, and refuses an unclosed quote where pyarrow would swallow the rows that
 import collections
 import contextlib
 import csv
-import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -15,9 +14,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from . import _text
+from . import _totals
 from ._cells import GAPS
-from ._text import InputError
+from ._inputs import InputError
+from ._text import Text
 
 SEPARATORS = ",;\t|"
 LONGEST_CELL = 1 << 27
@@ -44,31 +44,42 @@ class _Layout:
 
 class CsvFile:
     def __init__(
-        self, path: str, columns: list[str] | None, separator: str | None, tell: Callable[[str], None]
+        self, text: Text, columns: list[str] | None, separator: str | None, tell: Callable[[str], None]
     ) -> None:
         csv.field_size_limit(LONGEST_CELL)
-        self._path, self._tell = path, tell
-        self._encoding = _text.find_encoding(path)
-        if self._encoding in ("cp1252", "latin-1"):
-            tell(f"{path} is not UTF-8, and is read as {self._encoding}")
+        self._text, self._path, self._tell = text, text.name, tell
         self._layout = layout = self._sniff(separator, columns)
         self.separator = layout.separator
         self._first_line, first = layout.sample[layout.top]
         for line, cells in layout.sample[: layout.top]:
-            tell(f"{path}, line {line}: skipped as a title: {self.separator.join(cells)[:60]!r}")
+            tell(f"{text.name}, line {line}: skipped as a title: {self.separator.join(cells)[:60]!r}")
         self._header = first if columns is None or first[: len(columns)] == columns else None
         self.names = self._names(columns)
         self._check_first_rows(columns is None)
 
     def batches(self) -> Iterator[tuple[pa.RecordBatch, pa.Array]]:
         """Batches of text, each with its rows' line numbers."""
-        rows = self._data_rows()
+        rows = self._without_totals(self._data_rows(self._tell))
         while batch := list(itertools.islice(rows, max(1, _CELLS_PER_BATCH // len(self.names)))):
             lines, cells = zip(*batch, strict=True)
             arrays = [pa.array(column, pa.large_string()) for column in zip(*cells, strict=True)]
             yield pa.record_batch(arrays, names=self.names), pa.array(lines, pa.int64())
 
-    def _data_rows(self) -> Iterator[Row]:
+    def _without_totals(self, rows: Iterator[Row]) -> Iterator[Row]:
+        if (last := next(rows, None)) is None:
+            return
+        for row in rows:
+            yield last
+            last = row
+        if _totals.is_labelled(last[1]):
+            above = (cells for line, cells in self._data_rows(lambda _: None) if line < last[0])
+            place = f"{self._path}, line {last[0]}: {self.separator.join(last[1])[:60]!r}"
+            if _totals.sums_up(last[1], above):
+                return self._tell(f"{place} is skipped as a row of totals")
+            self._tell(f"{place} looks like a row of totals, but no cell is its column's sum, so it is read as data")
+        yield last
+
+    def _data_rows(self, tell: Callable[[str], None]) -> Iterator[Row]:
         width, empty = len(self.names), 0
         for line, cells in self._rows(self.separator, self._layout.spaced):
             if line < self._first_line:
@@ -77,7 +88,7 @@ class CsvFile:
                 empty += len(cells) > 1 or width == 1
             elif cells == self._header and (line == self._first_line or width > 1):
                 if line > self._first_line:
-                    self._tell(f"{self._path}, line {line}: skipped, since it repeats the header")
+                    tell(f"{self._path}, line {line}: skipped, since it repeats the header")
             elif len(cells) == width:
                 yield line, cells
             elif len(cells) > width and not "".join(cells[width:]).strip():
@@ -93,17 +104,16 @@ class CsvFile:
                     f"Mend or remove the row, and put quotes around cells that contain {self.separator!r}."
                 )
         if empty:
-            self._tell(f"{self._path}: skipped {empty} rows in which every cell is empty")
+            tell(f"{self._path}: skipped {empty} rows in which every cell is empty")
 
     def _rows(self, separator: str, spaced: bool, strict: bool = True) -> Iterator[Row]:
-        with _text.open_bytes(self._path) as file:
-            text = io.TextIOWrapper(file, self._encoding, newline="")
+        with contextlib.closing(self._text.lines()) as text:  # type: ignore[type-var]
             reader, line = csv.reader(text, delimiter=separator, skipinitialspace=spaced, strict=strict), 1
             try:
                 for cells in reader:
                     yield line, cells
                     line = reader.line_num + 1
-            except (csv.Error, UnicodeError) as error:
+            except csv.Error as error:
                 raise InputError(
                     f"{self._path}, line {line}: {error}. A quoted cell must end with a quote just before the next "
                     "separator, and a quote inside it must be doubled."

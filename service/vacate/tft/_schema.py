@@ -1,5 +1,8 @@
 """Settle each column's type: from what the user declared, or else from all that the files showed."""
 
+import contextlib
+import dataclasses
+import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +14,14 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform.tf_metadata import schema_utils
 
 from ._cells import GAPS, TextProfile
-from ._columns import Column, Kind, Spelling
-from ._spool import ArrowProfile, Spooled
-from ._text import InputError
+from ._columns import Column
+from ._inputs import InputError
+from ._recipe import Recipe, as_given
+from ._request import Kind
+from ._spool import Spooled
 
 _KINDS: dict[int, Kind] = {schema_pb2.INT: "int64", schema_pb2.FLOAT: "float32", schema_pb2.BYTES: "string"}
+_KINDS_OF_VALUES: dict[type, Kind] = {int: "int64", float: "float32", str: "string"}
 
 
 @dataclass(frozen=True)
@@ -52,43 +58,91 @@ def declared(given: Any) -> Layout:
     return Layout(schema, columns)
 
 
-def inferred(files: Sequence[Spooled], tell: Callable[[str], None]) -> Layout:
-    spec = {}
-    for name in dict.fromkeys(name for file in files for name in file.profiles):
-        kinds, lengths, listed = set(), set(), False
+def inferred(
+    files: Sequence[Spooled], types: Mapping[str, Kind], fill: Mapping[str, Any], tell: Callable[[str], None]
+) -> Layout:
+    spec, gappy = {}, set()
+    names = dict.fromkeys(name for file in files for name in file.profiles)
+    for name in names:
+        kinds, lengths, listed, gaps_in_lists = set(), set(), False, False
         for file in files:
             profile = file.profiles.get(name)
             if isinstance(profile, TextProfile):
-                kinds |= _kinds_of_text(profile, _sure_styles(file), tell)
+                kinds |= set() if name in types else _kinds_of_text(name, profile, file, tell)
                 lengths |= {0, 1} if profile.first_gap else {1}
             elif profile:
                 kinds |= profile.kinds
                 lengths |= profile.lengths.keys()
-                listed |= profile.is_list and not file.sparse
+                listed |= profile.is_list and not file.all_lists
+                gaps_in_lists |= profile.gaps_in_lists
             elif file.rows:
                 lengths.add(0)
+        if lengths == {0} and any(other.startswith(f"{name}.") for other in names):
+            continue  # a struct, in rows that have none
+        if name in fill:
+            lengths, gaps_in_lists = lengths - {0}, False
+            if not kinds or isinstance(fill[name], float):
+                kinds.add(_KINDS_OF_VALUES[type(fill[name])])
         filled = lengths - {0} or {1}
         varies = len(filled) > 1 or (0 in lengths and (listed or filled != {1}))
-        whole = kinds == {"int64"} and (varies or 0 not in lengths)
-        dtype = tf.string if "string" in kinds or not kinds else tf.int64 if whole else tf.float32
+        whole = kinds == {"int64"} and (varies or 0 not in lengths) and not gaps_in_lists
+        dtype = tf.as_dtype(
+            types.get(name) or ("string" if "string" in kinds or not kinds else "int64" if whole else "float32")
+        )
         shape = [*filled] if listed or filled != {1} else []
         spec[name] = tf.io.VarLenFeature(dtype) if varies else tf.io.FixedLenFeature(shape, dtype)
-    return declared(spec)
+        gappy |= {name} if 0 in lengths else set()
+    layout = declared(spec)
+    return Layout(layout.schema, [dataclasses.replace(one, has_gaps=one.name in gappy) for one in layout.columns])
 
 
-def _kinds_of_text(profile: TextProfile, sure: set[str], tell: Callable[[str], None]) -> set[Kind]:
-    if profile.first_text and profile.numbers > 0:
+def _kinds_of_text(name: str, profile: TextProfile, file: Spooled, tell: Callable[[str], None]) -> set[Kind]:
+    if profile.dressed:
+        tell(
+            f"{profile.dressed} has a unit, a currency or other marks beside its digits, so the whole column is read "
+            f"as text. Write plain numbers like 1234.5, or confirm with types={{{name!r}: 'string'}}"
+        )
+    elif profile.first_text and profile.numbers > 0:
         tell(f"{profile.first_text} is not a number, so the whole column is read as text")
     if not profile.styles or profile.identifier:
         return {"string"}
     if not profile.numbers:
         return {"float32"} if profile.spelled_gap else set()
-    return {"int64"} if profile.style(sure) in ("integer", "grouped") else {"float32"}
+    with contextlib.suppress(InputError):  # that the style is in doubt comes up when the file is checked
+        return {"int64"} if profile.style(file.sure_styles()) in ("integer", "grouped") else {"float32"}
+    return {"float32"}
 
 
-def _sure_styles(file: Spooled) -> set[str]:
-    profiles = [profile for profile in file.profiles.values() if isinstance(profile, TextProfile)]
-    return {style for profile in profiles if (style := profile.sure_style())}
+def with_settings(layout: Layout, types: Mapping[str, Kind], recipe: Recipe) -> Layout:
+    """With what the user has said of single columns, now or when the data was analysed."""
+    columns = {one.name: one for one in layout.columns}
+    for argument, names in (("types", types), ("fill", recipe.fill)):
+        for name in (one for one in names if one not in columns):
+            close = difflib.get_close_matches(name, columns, 1)
+            remedy = f"did you mean {close[0]!r}?" if close else f"the columns are {', '.join(map(repr, columns))}"
+            raise InputError(f"{argument} names the column {name!r}, and there is none; {remedy}")
+    for name in (one for one in types if types[one] != columns[one].kind):
+        raise InputError(
+            f"the transform was analysed with {name!r} as {columns[name].kind}; analyse again to change that"
+        )
+    return Layout(layout.schema, [_with_default(one, recipe) for one in layout.columns])
+
+
+def _with_default(column: Column, recipe: Recipe) -> Column:
+    name = column.name
+    if name not in recipe.fill:
+        default = as_given(recipe.defaults[name]) if name in recipe.defaults else None
+        return dataclasses.replace(column, default=default, blank=name in recipe.blank)
+    value = recipe.fill[name]
+    fits = isinstance(value, str) == (column.kind == "string") and (column.kind != "int64" or float(value).is_integer())
+    if not fits:
+        raise InputError(
+            f"fill gives column {name!r} {value!r}, and the column is {column.kind}; change that, or its entry in types"
+        )
+    values = as_given([{"int64": int, "float32": float, "string": str}[column.kind](value)])
+    return dataclasses.replace(
+        column, default=values * (column.length or 1), is_filled=True, blank=name in recipe.blank
+    )
 
 
 def text_gaps(files: Sequence[Spooled]) -> tuple[str, ...]:
@@ -96,61 +150,3 @@ def text_gaps(files: Sequence[Spooled]) -> tuple[str, ...]:
     profiles = [profile for file in files for profile in file.profiles.values() if isinstance(profile, TextProfile)]
     spelled = any(profile.styles and profile.numbers and profile.spelled_gap for profile in profiles)
     return tuple(sorted(GAPS)) if spelled else ("",)
-
-
-def check(file: Spooled, columns: Sequence[Column], gaps: tuple[str, ...]) -> Spelling | None:
-    """Make sure that every row of `file` fits `columns`. For CSV, say how to read its cells."""
-    styles = {}
-    for column in columns if file.rows else ():
-        profile = file.profiles.get(column.name)
-        if isinstance(profile, TextProfile):
-            styles[column.name] = _check_text(profile, column, file)
-        elif profile:
-            _check_typed(profile, column)
-        elif column.default is None and (not file.sparse or (column.length and column.filler is None)):
-            raise InputError(
-                f"{file.path} has no column {column.name!r}; it has {', '.join(map(repr, file.profiles))}. "
-                "Add the column, or give a feature_spec without it or with a default_value for it."
-            )
-    return Spelling(styles, gaps) if file.is_text else None
-
-
-def _check_text(profile: TextProfile, column: Column, file: Spooled) -> str:
-    if column.length not in (1, None):
-        raise InputError(
-            f"{file.path}: column {column.name!r} should have {column.length} values in each row, and CSV has one."
-        )
-    if column.kind == "string":
-        return ""
-    if (style := profile.style(_sure_styles(file))) is None:
-        raise InputError(f"{profile.first_text} is not a number. Mend the cell, or make the feature a string.")
-    if column.kind == "int64" and style not in ("integer", "grouped"):
-        raise InputError(
-            f"{profile.first_mark or file.path} is not an integer. Make {column.name!r} a float32 feature."
-        )
-    if profile.first_gap:
-        _check_gap(profile.first_gap, column)
-    return style
-
-
-def _check_typed(profile: ArrowProfile, column: Column) -> None:
-    if profile.unsupported:
-        raise InputError(f"{profile.unsupported}. Flatten the column, or give a feature_spec without it.")
-    anywhere = next(iter(profile.lengths.values()))
-    if "string" in profile.kinds and column.kind != "string":
-        raise InputError(f"{anywhere}: this column holds text, and the feature is {column.kind}. Make it a string.")
-    if column.kind == "int64" and profile.fraction:
-        raise InputError(f"{profile.fraction}: this is not an integer. Make the feature float32.")
-    for length, place in profile.lengths.items():
-        if not length:
-            _check_gap(place, column)
-        elif column.length not in (None, length):
-            raise InputError(f"{place}: the row has {length} values, not {column.length}. Use a tf.io.VarLenFeature.")
-
-
-def _check_gap(place: str, column: Column) -> None:
-    if column.length and column.filler is None:
-        raise InputError(
-            f"{place} is missing, and an int64 feature has no NaN. "
-            "In feature_spec, give it a default_value or make it float32."
-        )

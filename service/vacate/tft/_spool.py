@@ -4,19 +4,21 @@ A column's type can show on its last line, and a bad row should stop the job bef
 Chunks also let Beam share one large file among workers. Memory does not grow with the input.
 """
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ._cells import Place, TextProfile
-from ._columns import Kind, is_list, kind_of, split
+from ._columns import flattened, is_list, kind_of, split
 from ._formats import Source
-from ._text import InputError
+from ._inputs import InputError
+from ._request import Kind
 
+LINE = "__vacate_line__"  # the column of a chunk that has its rows' line numbers
 _CHUNK_ROWS = 32_768
 _CHUNK_BYTES = 32 << 20
 
@@ -29,7 +31,8 @@ class ArrowProfile:
     unsupported: str | None = None
     lengths: dict[int, str] = field(default_factory=dict)  # a few of the rows' lengths, each with a place
     is_list: bool = False
-    fraction: str | None = None  # where it has a number that is not whole
+    only_int64: bool = True  # every value is sure to fit one
+    gaps_in_lists: bool = False
 
     def add(self, cells: pa.Array, place: Place) -> None:
         values, lengths = split(cells)
@@ -42,35 +45,55 @@ class ArrowProfile:
         if (kind := kind_of(values.type)) is None:
             self.unsupported = f"{place(0)}: Transform has no feature type for {cells.type}"
             return
-        self.kinds.add("float32" if kind == "int64" and values.null_count else kind)
-        if pa.types.is_floating(values.type) and self.fraction is None:
-            numbers = values.cast(pa.float64())
-            if (at := pc.index(pc.equal(numbers, pc.trunc(numbers)), False).as_py()) >= 0:
-                self.fraction = place(int(np.searchsorted(np.cumsum(lengths), at, side="right")))
+        self.kinds.add(kind)
+        self.gaps_in_lists |= bool(values.null_count)
+        self.only_int64 &= kind == "int64" and values.type != pa.uint64() and not values.null_count
 
 
 @dataclass
 class Spooled:
-    path: str
+    path: str  # as messages name it
     split: str
-    is_text: bool
     sparse: bool
+    all_lists: bool
+    names: dict[str, None]  # all its columns, also those that are not kept
     rows: int = 0
     chunks: list[str] = field(default_factory=list)
     profiles: dict[str, TextProfile | ArrowProfile] = field(default_factory=dict)
+    nans: dict[str, str] = field(default_factory=dict)  # the first place of one in each column
+
+    def sure_styles(self) -> set[str]:
+        profiles = [profile for profile in self.profiles.values() if isinstance(profile, TextProfile)]
+        return {style for profile in profiles if (style := profile.sure_style())}
 
 
-def spool(source: Source, split_name: str, folder: Path, on_rows: Callable[[int], None]) -> Spooled:
-    file = Spooled(source.path, split_name, source.separator is not None, source.sparse)
-    file.profiles = {
-        name: TextProfile(source.separator) if source.separator else ArrowProfile() for name in source.names
-    }
-    if len(file.profiles) < len(source.names):
-        raise InputError(f"{source.path} has two columns of one name. Rename one.")
+def spool(
+    source: Source,
+    split_name: str,
+    folder: Path,
+    constants: Mapping[str, pa.Scalar],
+    keeps: Callable[[str], bool],
+    on_rows: Callable[[int], None],
+) -> Spooled:
+    """`constants` are further columns. All of a CSV file's are profiled, since one tells how another writes numbers."""
+    file = Spooled(source.name, split_name, source.sparse, source.all_lists, dict.fromkeys(source.names))
+    if source.separator:
+        file.profiles = {name: TextProfile(source.separator) for name in source.names}
+    file.profiles |= {name: ArrowProfile(unsupported=why) for name, why in source.unreadable.items()}
     folder.mkdir(parents=True)
     pending: list[pa.RecordBatch] = []
-    for batch, lines in source.batches:
-        _profile(file, batch, lines)
+    for read, lines in source.batches:
+        pairs = [
+            pair for name, cells in zip(read.schema.names, read.columns, strict=True) for pair in flattened(name, cells)
+        ]
+        if twice := [name for name, count in collections.Counter(name for name, _ in pairs).items() if count > 1]:
+            raise InputError(f"{file.path} has two columns of one name, {twice[0]!r}. Rename one.")
+        columns = {name: pa.repeat(value, len(read)) for name, value in constants.items()} | dict(pairs)
+        file.names |= dict.fromkeys(columns)
+        columns = {name: cells for name, cells in columns.items() if keeps(name) or name in file.profiles}
+        _profile(file, columns, len(read), lines)
+        columns = {name: cells for name, cells in columns.items() if keeps(name)}
+        batch = pa.record_batch(columns | {LINE: lines} if lines is not None else columns or {"": pa.nulls(len(read))})
         if pending and (pending[0].schema != batch.schema or _is_full(pending)):
             _write(file, pending, folder)
         pending.append(batch)
@@ -80,17 +103,16 @@ def spool(source: Source, split_name: str, folder: Path, on_rows: Callable[[int]
     return file
 
 
-def _profile(file: Spooled, batch: pa.RecordBatch, lines: pa.Array | None) -> None:
-    names = batch.schema.names
-    for name in dict.fromkeys([*file.profiles, *names]):
+def _profile(file: Spooled, columns: dict[str, pa.Array], rows: int, lines: pa.Array | None) -> None:
+    for name in dict.fromkeys([*file.profiles, *columns]):
 
         def place(row: int, name: str = name) -> str:
-            where = f"row {file.rows + row + 1}" if lines is None else f"line {lines[row].as_py()}"
+            where = f"row {file.rows + row + 1}" if lines is None or row < 0 else f"line {lines[row].as_py()}"
             return f"{file.path}, {where}, column {name!r}"
 
         if name not in file.profiles:
             file.profiles[name] = ArrowProfile(lengths={0: place(-file.rows)} if file.rows else {})
-        file.profiles[name].add(batch[name] if name in names else pa.nulls(batch.num_rows), place)
+        file.profiles[name].add(columns[name] if name in columns else pa.nulls(rows), place)
 
 
 def _is_full(batches: list[pa.RecordBatch]) -> bool:

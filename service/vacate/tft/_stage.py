@@ -6,16 +6,16 @@ from typing import Any
 
 from .._options import Options
 from .._stage import Stage
+from ._keying import for_key
 from ._request import checked
 from ._transformed import Transformed
 
 PathLike = str | os.PathLike[str]
-Files = PathLike | Sequence[PathLike]
 
 
 def _transform(
     preprocessing_fn: Callable[..., Any] | Transformed | PathLike,
-    inputs: Files | Mapping[str, Files],
+    inputs: Any,
     *,
     feature_spec: Any = None,
     columns: Sequence[str] | None = None,
@@ -23,20 +23,27 @@ def _transform(
     batch_size: int | None = None,
     workers: int = 1,
     beam_args: Sequence[str] = (),
+    fill: Mapping[str, int | float | str] | None = None,
+    types: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Transformed:
     """Analyse the first split of `inputs` with `preprocessing_fn`, and transform every split.
 
     In place of the function, an earlier `Transformed` or its `transform_dir` is applied as it is.
     """
-    request = checked(preprocessing_fn, inputs, feature_spec, columns, separator, batch_size, workers, beam_args)
     try:
+        import charset_normalizer  # noqa: F401
+        import fsspec  # noqa: F401
         import tensorflow_transform.beam  # noqa: F401
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"vacate.tft needs {error.name}; install vacate with its 'tft' extra") from None
     from . import _job
 
-    return _job.run(request)
+    how = feature_spec, columns, separator, batch_size, workers, beam_args, fill, types, encoding, storage_options
+    return _job.run(checked(preprocessing_fn, inputs, *how))
 
 
+_transform._for_resume_key = for_key  # type: ignore[attr-defined]
 transform = Stage(_transform, Options(name="transform"))
 transform.__name__ = transform.__qualname__ = "transform"  # type: ignore[attr-defined]

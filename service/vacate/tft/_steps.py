@@ -23,7 +23,7 @@ _CHUNK_STRIDE = 1 << 32
 class Chunk:
     number: int
     path: str
-    spelling: Spelling | None
+    spelling: Spelling
 
 
 def arrow_schema(columns: Sequence[Column]) -> pa.Schema:
@@ -41,8 +41,8 @@ class ReadChunk(beam.DoFn):  # type: ignore[misc]
             rows = table.slice(start, self._batch_size)
             arrays = [
                 conform(rows[column.name].combine_chunks(), column, chunk.spelling)
-                if column.name in rows.column_names
-                else conform(pa.nulls(rows.num_rows), column, None)
+                if column.name in rows.column_names and not column.blank
+                else conform(pa.nulls(rows.num_rows), column, Spelling())
                 for column in self._columns
             ]
             position = np.full(rows.num_rows, chunk.number * _CHUNK_STRIDE + number)

@@ -1,87 +1,100 @@
-"""Open a text file however it was compressed and encoded."""
+"""Open a file however it was compressed, and read it as lines of text."""
 
-import bz2
-import codecs
+import collections
 import contextlib
-import gzip
 import io
+import itertools
 import lzma
-import re
 import zipfile
+import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+import charset_normalizer
+import fsspec.compression
 import pyarrow as pa
 
-_BLOCK = 1 << 20
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}")
-_NOT_IN_CP1252 = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
+from ._inputs import InputError
+
+_SAMPLE_BYTES = 1 << 16
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # with more to choose from, short Western files come out garbled
+_COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
+_COMPRESSIONS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)} | {b"PK\x03\x04": "zip"}
 
 
-class InputError(ValueError):
-    """A file cannot be read without guessing. The text names the place and the remedy."""
+class File(NamedTuple):
+    path: str  # on this machine
+    name: str  # for messages
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ValueError, self.args  # unpickling this class would load pyarrow in the caller
+    def compression(self) -> str | None:
+        """By its content, since names are often wrong."""
+        with open(self.path, "rb") as raw:
+            head = raw.read(10)
+        return next((kind for magic, kind in _COMPRESSIONS.items() if head.startswith(magic)), None)
 
-
-@contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[IO[bytes]]:
-    """The file's content, whatever its name says about its compression."""
-    with contextlib.ExitStack() as stack:
-        file: Any = stack.enter_context(open(path, "rb"))
-        magic = file.peek(10)[:10]
-        try:
-            if magic.startswith(b"\x1f\x8b\x08"):
-                file = gzip.GzipFile(fileobj=file)
-            elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-                file = bz2.BZ2File(file)
-            elif magic.startswith(b"\xfd7zXZ"):
-                file = stack.enter_context(lzma.LZMAFile(file))
-            elif magic.startswith(b"\x28\xb5\x2f\xfd"):
-                file = io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
-            elif magic.startswith(b"PK\x03\x04"):
-                file = _only_member(path, stack.enter_context(zipfile.ZipFile(file)))
-            yield stack.enter_context(file)
-        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path} is truncated or damaged ({error}). Fetch or write it again.") from None
-
-
-def _only_member(path: str, archive: zipfile.ZipFile) -> IO[bytes]:
-    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    if len(names) != 1:
-        raise InputError(f"{path} holds {len(names)} files, not one. Unpack it, and name the files.")
-    return archive.open(names[0])
-
-
-def find_encoding(path: str) -> str:
-    """UTF-8 if all of the file is; otherwise what Windows and Latin-1 programs write."""
-    with open_bytes(path) as file:
-        block = file.read(_BLOCK)
-        for bom, encoding in _BOMS.items():
-            if block.startswith(bom):
-                return encoding
-        if b"\0" in block:
-            raise InputError(f"{path} is not CSV, Parquet or TFRecord, or it is UTF-16 with no BOM. Save it as UTF-8.")
-        line, bad_line, has_utf8, windows = 1, None, False, True
-        while block := block + file.readline():
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        kind = self.compression()
+        with open(self.path, "rb") as raw:
             try:
-                block.decode()
+                if kind == "zip":
+                    file: Any = self._only_member(zipfile.ZipFile(raw))
+                elif kind in ("zstd", "lz4"):
+                    file = io.BufferedReader(pa.CompressedInputStream(raw, kind))
+                else:
+                    file = fsspec.compression.compr[kind](raw, mode="rb")
+                with file:
+                    yield file
+            except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+                raise InputError(f"{self.name} is truncated or damaged ({error}). Fetch or write it again.") from None
+
+    def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+        if "[Content_Types].xml" in names or "mimetype" in names:
+            raise InputError(f"{self.name} is a spreadsheet. Save it as CSV.")
+        if len(names) != 1:
+            raise InputError(f"{self.name} holds {len(names)} files, not one. Unpack it, and name the files.")
+        return archive.open(names[0])
+
+
+class Text:
+    def __init__(self, file: File, encoding: str | None) -> None:
+        self.file, self.name = file, file.name
+        found: Any = (
+            encoding or charset_normalizer.from_bytes(self._sample(), threshold=1, cp_isolation=_ENCODINGS).best()
+        )
+        self.encoding: str = getattr(found, "encoding", found) or "utf_8"
+        self.is_guessed = self.encoding == "cp1252" and not encoding
+
+    def _sample(self) -> bytes:
+        """The first stretch that is not plain ASCII, in whole lines and of an even length, as UTF-16 needs."""
+        with self.file.open() as file:
+            blocks = iter(lambda: file.read(_SAMPLE_BYTES) + file.readline(), b"")
+            sample = next(itertools.filterfalse(bytes.isascii, blocks), b"")
+        return sample + b"\n" * (len(sample) % 2)
+
+    def lines(self) -> Iterator[str]:
+        number = 0
+        with self.file.open() as file:
+            try:
+                for number, line in enumerate(io.TextIOWrapper(file, self.encoding, newline=""), 1):
+                    if "\0" in line and number == 1:
+                        raise InputError(
+                            f"{self.name} is not CSV, JSON Lines, Parquet or TFRecord. If it is text, name its "
+                            "encoding, as in encoding='utf-16-le'."
+                        )
+                    if self.is_guessed and _is_garbled(line):  # reading it as UTF-8 names the line that is not
+                        collections.deque(Text(self.file, "utf_8").lines(), 0)
+                    yield line.removeprefix("\ufeff") if number == 1 else line
             except UnicodeDecodeError as error:
-                bad_line = bad_line or line + block.count(b"\n", 0, error.start)
-            if not block.isascii():
-                has_utf8 = has_utf8 or bool(_UTF8_LETTER.search(block))
-                windows = windows and not _NOT_IN_CP1252.search(block)
-            line += block.count(b"\n")
-            block = file.read(_BLOCK)
-    if bad_line and has_utf8:
-        raise InputError(f"{path}, line {bad_line}: this is not UTF-8, though other text is. Save it in one encoding.")
-    return ("cp1252" if windows else "latin-1") if bad_line else "utf-8"
+                before = io.StringIO(error.object[: error.start].decode(error.encoding, "replace"), None).read()
+                line_number = number + 1 + before.count("\n")
+                raise InputError(
+                    f"{self.name}, line {line_number}: this is not {self.encoding.upper().replace('_', '-')} "
+                    f"({error.object[error.start : error.end]!r}). Mend the line, or give the file's encoding=."
+                ) from None
+
+
+def _is_garbled(line: str) -> bool:
+    """Whether it is UTF-8 that has been read as Windows-1252."""
+    return not line.isascii() and "\ufffd" not in line.encode("cp1252").decode("utf-8", "replace")

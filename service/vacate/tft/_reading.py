@@ -1,0 +1,161 @@
+"""Read all of a job's inputs into chunks, settle their columns, and refuse or announce what would change them."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import tensorflow_transform as tft
+
+from . import _fit, _formats, _numbers, _recipe, _schema, _spool, _usage
+from ._columns import Column, Spelling
+from ._inputs import Input, InputError
+from ._request import Request
+from ._spool import Spooled
+from ._steps import Chunk
+from ._text import File
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_WHOLE = re.compile(r"-?\d{1,18}")
+_GAP_EFFECTS = {
+    "float32": "They are read as NaN, which makes tft.min and tft.max NaN, "
+    "so tft.scale_to_0_1 and tft.scale_by_min_max give a sigmoid",
+    "string": "They are read as '', which vocabularies leave out",
+}
+
+
+class Reading:
+    def __init__(self, request: Request, scratch: Path, tell: Callable[[str], None], on_rows: Callable[[int], None]):
+        self._request, self._tell = request, tell
+        self._problems: dict[str, InputError] = {}  # by column
+        self.recipe = _recipe.stored_in(request.existing) if request.existing else _recipe.Recipe(short_times=True)
+        self.recipe.fill = self.recipe.fill | request.fill
+        declared = self._declared()
+        files = self._spool(scratch, on_rows, {one.name for one in declared.columns} if declared else set())
+        self.rows = {split: sum(file.rows for file in files if file.split == split) for split in request.splits}
+        analysed, inputs = next(iter(request.splits.items()))
+        if not request.existing and not self.rows[analysed]:
+            raise InputError(f"split {analysed!r} ({inputs[0].name}) has no rows, so there is nothing to analyse.")
+        self.recipe.text_gaps = self.recipe.text_gaps or _schema.text_gaps(files)
+        layout = declared or _schema.inferred(files, request.types, self.recipe.fill, tell)
+        self.layout = _schema.with_settings(layout, request.types, self.recipe)
+        spellings = [self._check(file, is_inferred=declared is None) for file in files]
+        self._settle_problems(is_inferred=declared is None)
+        self._tell_of_gaps(files)
+        self.chunks: dict[str, list[Chunk]] = {split: [] for split in request.splits}
+        for file, spelling in zip(files, spellings, strict=True):
+            chunks = self.chunks[file.split]
+            chunks += [Chunk(len(chunks) + at, path, spelling) for at, path in enumerate(file.chunks)]
+
+    def _declared(self) -> _schema.Layout | None:
+        request = self._request
+        self.recipe.rounded = [*self.recipe.rounded, *request.types]
+        if request.feature_spec is not None:
+            layout = _schema.declared(request.feature_spec)
+            self.recipe.defaults = {one.name: _recipe.as_stored(one.default) for one in layout.columns if one.default}
+            self.recipe.rounded = [one.name for one in layout.columns]
+            return layout
+        if request.existing and os.path.isdir(os.path.join(request.existing, "metadata")):
+            return _schema.declared(tft.TFTransformOutput(request.existing).raw_metadata)
+        return None
+
+    def _spool(self, scratch: Path, on_rows: Callable[[int], None], declared: set[str]) -> list[Spooled]:
+        request, files = self._request, list[Spooled]()
+        asked_for = declared | request.types.keys() | request.fill.keys()
+        kinds = _partition_kinds([one for some in request.splits.values() for one in some], asked_for)
+        scratch.mkdir(exist_ok=True)
+
+        def keeps(name: str) -> bool:
+            return name in asked_for or not (declared or _PANDAS_INDEX.fullmatch(name))
+
+        for split, one in ((split, one) for split, some in request.splits.items() for one in some):
+            constants = {key: pa.scalar(text, pa.string()) for key, text in one.partitions.items() if key in kinds}
+            with request.storage.local_copy(one, str(scratch / "fetched")) as path:
+                if one.frame is None:
+                    source = _formats.open_file(
+                        File(path, one.name), request, self._tell, first_release=not self.recipe.short_times
+                    )
+                else:
+                    source = _formats.open_frame(one.frame, one.name)
+                constants = {
+                    key: text.cast(pa.int64()) if kinds[key] and request.types.get(key) != "string" else text
+                    for key, text in constants.items()
+                }
+                files.append(_spool.spool(source, split, scratch / f"input-{len(files)}", constants, keeps, on_rows))
+        return files
+
+    def _check(self, file: Spooled, *, is_inferred: bool) -> Spelling:
+        spelling, sound = Spelling({}, self.recipe.text_gaps, self.recipe.short_times), []
+        for column in (one for one in self.layout.columns if file.rows and not one.blank):
+            try:
+                spelling.styles.update(_fit.check(file, column))
+                sound.append(column)
+            except InputError as problem:
+                self._problems.setdefault(column.name, problem)
+        found = _numbers.examine(file, sound, spelling)
+        for column in (one for one in sound if one.name in found):
+            findings = found[column.name]
+            file.nans |= {column.name: findings.nan} if findings.nan else {}
+            try:
+                _fit.check_numbers(findings, column)
+                if column.name not in self.recipe.rounded:
+                    self._mind_precision(findings, column, may_refuse=is_inferred or self.recipe.short_times)
+            except InputError as problem:
+                self._problems.setdefault(column.name, problem)
+        return spelling
+
+    def _mind_precision(self, findings: _numbers.Findings, column: Column, *, may_refuse: bool) -> None:
+        """A transform of the first release does not say whether the user chose float32, so it only gets a notice."""
+        name, accept = column.name, f"types={{{column.name!r}: 'float32'}} accepts the rounding"
+        if findings.merged and may_refuse:
+            fill = f", with fill={{{name!r}: -1}} for its gaps" * bool(findings.nan or column.has_gaps)
+            keep = (
+                f"types={{{name!r}: 'int64'}} keeps it exact{fill}"
+                if findings.all_whole
+                else "Subtract an offset first"
+            )
+            keep = "Analyse again with another type" if self._request.existing else keep
+            raise InputError(
+                f"{findings.merged} would become float32, which cannot tell it from its neighbours. {keep}; {accept}."
+            )
+        if place := findings.merged or findings.rounded:
+            self._tell(f"{place} is rounded, since float32 keeps only 7 digits; {accept}")
+
+    def _settle_problems(self, *, is_inferred: bool) -> None:
+        if not self._problems:
+            return
+        function, names = self._request.preprocessing_fn, list(self._problems)
+        if used := _usage.used_among(names, function, self.layout.schema) if function and is_inferred else names:
+            raise self._problems[used[0]]
+        self.recipe.blank = names
+        columns = [dataclasses.replace(one, blank=one.name in names) for one in self.layout.columns]
+        self.layout = dataclasses.replace(self.layout, columns=columns)
+
+    def _tell_of_gaps(self, files: Sequence[Spooled]) -> None:
+        for column in self.layout.columns:
+            places = (_fit.first_gap(file, column, self.recipe.text_gaps) for file in files if file.rows)
+            if column.length and not (column.default or column.blank) and (place := next(filter(None, places), None)):
+                example = "0" if column.kind == "float32" else "'none'"
+                self._tell(
+                    f"column {column.name!r} has gaps, first at {place}. {_GAP_EFFECTS[column.kind]}. "
+                    f"To give them a value: fill={{{column.name!r}: {example}}}"
+                )
+
+
+def _partition_kinds(inputs: Sequence[Input], asked_for: set[str]) -> dict[str, bool]:
+    """The partition columns, each with whether it holds whole numbers.
+
+    A folder such as seed=1 that the user's path names, and that is the same for every file, is no column.
+    """
+    kinds = {}
+    for key in dict.fromkeys(key for one in inputs for key in one.partitions):
+        values = {one.partitions[key] for one in inputs if key in one.partitions}
+        if (
+            key in asked_for
+            or len(values) > 1
+            or any(key in one.partitions.keys() - one.named_partitions for one in inputs)
+        ):
+            kinds[key] = all(_WHOLE.fullmatch(value) for value in values if value is not None)
+    return kinds

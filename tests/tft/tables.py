@@ -1,0 +1,44 @@
+"""Read inputs as a job does, up to the batches that Transform gets."""
+
+from pathlib import Path
+
+import vacate
+from vacate.tft import _request
+
+
+@vacate.stage(preload=["tensorflow_transform.beam"])
+def read(inputs, spec=lambda tf: None, columns=None, separator=None, *, using=dict, **more):
+    """Gives columns. `inputs` may be a function that makes them in the worker, and `using` is the preprocessing_fn."""
+    import tensorflow as tf
+
+    from vacate.tft import _job, _steps
+
+    settings = [more.pop(name, None) for name in ("fill", "types", "encoding", "storage_options")]
+    inputs = inputs() if callable(inputs) else inputs
+    request = _request.checked(using, inputs, spec(tf), columns, separator, None, 1, (), *settings, **more)
+    reading = _job._Job(request, vacate.output_dir())._reading
+    found = {column.name: [] for column in reading.layout.columns if not column.blank}
+    reader = _steps.ReadChunk(reading.layout.columns, 1000, "/dev/null")
+    for batch in (batch for chunks in reading.chunks.values() for chunk in chunks for batch in reader.process(chunk)):
+        for name, cells in found.items():
+            rows = [
+                [one.decode() if type(one) is bytes else one if one == one else "nan" for one in row]
+                for row in batch[name].to_pylist()
+            ]
+            cells += [row[0] if len(row) == 1 else row for row in rows]
+    return found
+
+
+def save(content, name="rows.csv"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def parquet(name="rows.parquet", options=None, **columns):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pa.table(columns), name, **options or {})
+    return name
