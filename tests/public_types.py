@@ -43,6 +43,9 @@ async def use() -> None:
     assert_type(embed.options(retries=1)("a"), list[float])
     assert_type(await embed.aio("a"), list[float])
     assert_type(vacate.run(embed.bind("a")).value, list[float])
+    assert_type(vacate.run([embed.bind("a"), embed.bind("b")]).value, list[list[float]])
+    assert_type(vacate.run({"a": embed.bind("a")}, keep_going=True).value, dict[str, list[float]])
+    assert_type(embed.local("a"), list[float])
 
     assert_type(embed.map(["a"], kwargs={"scale": 2}, concurrency=2), list[list[float]])
     assert_type(embed.map(["a"], return_exceptions=True), list[list[float] | Exception])

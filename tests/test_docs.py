@@ -23,29 +23,29 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 PUBLIC = {
     "vacate": "DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result Stage "
     "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
-    "output_dir release reserve run stage",
+    "checkpoint_dir output_dir release reserve run stage",
     "vacate.beam": "IsolatedFlatMap IsolatedMap IsolatedParDo IsolatedRunInference",
     "vacate.tft": "Transformed transform",
 }
 PUBLIC_BY_SOURCE = {"tfdata": ["Finding", "find_copies", "without_copies"], "tfx": ["isolate"]}
 PARAMETERS = {
-    "run": "node workspace resume max_workers on_event",
+    "run": "node workspace resume max_workers on_event keep_going",
     "reserve": "gpu_memory gpus",
-    "Event": "kind stage message report index time done total",
+    "Event": "kind stage message report index time done total label",
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
-    "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown",
+    "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label",
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args "
     "fill types encoding storage_options",
 }
 COMMANDS = {
-    "run": "--workspace --resume --max-workers --json --on-unreleased --release-timeout",
+    "run": "--workspace --resume --max-workers --keep-going --json --on-unreleased --release-timeout",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
-    "--env --name --gpu-ids",
+    "--env --name --gpu-ids --publish-to",
     "status": "--watch --json",
     "report": "--workspace --output",
     "serve": "--host --port",
     "doctor": "",
-    "gc": "--workspace --dry-run",
+    "gc": "--workspace --dry-run --older-than",
 }
 
 

@@ -18,7 +18,7 @@ from ._events import Event, EventKind
 from ._graph.coordinator import run
 from ._nodes import Node
 from ._report import Report, Result, Status
-from ._stage import Stage, output_dir, stage
+from ._stage import Stage, checkpoint_dir, output_dir, stage
 
 __all__ = [
     "DeviceError",
@@ -37,6 +37,7 @@ __all__ = [
     "VacateError",
     "Verdict",
     "WorkspaceError",
+    "checkpoint_dir",
     "output_dir",
     "release",
     "reserve",

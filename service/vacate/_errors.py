@@ -1,6 +1,7 @@
 """The errors that vacate raises. A stage's own exception is raised again as it was."""
 
 import errno
+from collections.abc import Sequence
 
 from ._report import Report
 
@@ -9,6 +10,7 @@ class VacateError(Exception):
     """The base of vacate's errors. `report` is the stage's, or None if nothing ran."""
 
     report: Report | None = None
+    reports: Sequence[Report] = ()  # of all the nodes, if `vacate.run` has raised it
 
 
 class StageError(VacateError):

@@ -37,6 +37,7 @@ class Event:
     time: float = field(default_factory=time.time)
     done: int | None = None  # of a map's items, in its progress events
     total: int | None = None  # None for as long as their number is unknown
+    label: str | None = None  # as in a report
 
 
 class Emit(Protocol):

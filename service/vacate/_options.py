@@ -69,6 +69,7 @@ class StageOptions(TypedDict, total=False):
     preload: Iterable[str] | None
     name: str | None
     version: str | None
+    publish_to: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Options:
     gpu_ids: str = "uuid"
     keep_warm: float | None = None
     learns_budget: bool = False  # gpu_memory was given as "auto", and is None
+    publish_to: str | None = None
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -180,6 +182,13 @@ def _text(option: str, value: Any) -> str | None:
     return None if value is None else str(value)
 
 
+def _path(option: str, value: Any) -> str | None:
+    path = None if value is None else os.fsdecode(_typed(option, value, str | os.PathLike, "a path"))
+    if path is not None and (not path or "://" in path or "\0" in path):
+        raise ValueError(f"{option} must be the path of a folder on a local or mounted file system, not {value!r}")
+    return path and os.path.expanduser(path)
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "gpus": _count,
     "gpu_memory": _size,
@@ -195,4 +204,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "preload": _modules,
     "name": _text,
     "version": _text,
+    "publish_to": _path,
 }

@@ -71,6 +71,7 @@ class Report:
     gpu_budget_bytes: int | None = None  # None if it had its devices to itself
     gpu_budget_auto: bool = False
     gpu_budgets_outgrown: tuple[int, ...] = ()  # learned budgets that it passed, before it was given more
+    label: str | None = None  # such as embed[train], if its graph has several nodes of this stage
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data, with ``"format": 1``."""
@@ -124,7 +125,7 @@ def summary_of(report: Report) -> list[str]:
     started, on_gpu = report.verdict is not None, report.verdict not in (None, Verdict.NO_GPU)
     release = report.seconds.release if report.verdict is Verdict.RELEASED else None
     return [
-        report.stage if report.kind == "call" else f"{report.stage} ({report.kind})",
+        (report.label or report.stage) + ("" if report.kind == "call" else f" ({report.kind})"),
         report.status,
         report.verdict or "-",
         format_size(report.gpu_peak_bytes) if on_gpu else "-",

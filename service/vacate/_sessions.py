@@ -94,6 +94,8 @@ class _Worker:
         resident, cancel = self._resident, Cancel()
         if os.getpid() != resident.pid:
             return
+        if error:
+            resident.tries.gate.publish_to = None
         if error and (running := resident.current_call()):  # another thread's, which nobody will wait for now
             running.raise_to(Level.STOP)
         with cancel.deferring_signals():

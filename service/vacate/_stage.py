@@ -1,15 +1,18 @@
 """Stages, and the ways to run one."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
 import os
+import shutil
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from vacate_stages.messages import OUTPUT_VARIABLE
+from vacate_stages.messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE
+from vacate_stages.process import jobs
 
 from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
@@ -23,6 +26,8 @@ from ._sessions import StageSession
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_local: contextvars.ContextVar[Mapping[str, str]] = contextvars.ContextVar("vacate_local_folders")
+
 
 class Stage(Generic[P, T]):
     """A function that runs in a worker of its own. Make one with `vacate.stage`."""
@@ -32,6 +37,9 @@ class Stage(Generic[P, T]):
     def __init__(self, function: Callable[P, T], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._spec = StageSpec(function, options.name or _name_of(function), options)
+        if inspect.isfunction(function):  # tools such as Dagster read a callable object's annotations from here
+            vars(self)["__call__"] = functools.wraps(function)(lambda *args, **kwargs: self(*args, **kwargs))
+            vars(self)["__signature__"] = inspect.signature(function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run the stage, and return its value once its processes are dead and its GPU memory is back."""
@@ -46,8 +54,19 @@ class Stage(Generic[P, T]):
         value: T = (await awaiting.finished(functools.partial(self._call, args, kwargs))).result().value
         return value
 
+    def local(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """For debugging: call the function in this process. No option applies, and no memory is freed or verified."""
+        home = direct.new_home(self._spec)
+        previous = _local.set({OUTPUT_VARIABLE: str(home / "files"), CHECKPOINT_VARIABLE: str(home / "checkpoint")})
+        try:
+            value: T = jobs.run_to_the_end(self.__wrapped__(*args, **kwargs))
+            return value
+        finally:
+            _local.reset(previous)
+            shutil.rmtree(home / "checkpoint", ignore_errors=True)
+
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> direct.Finished:
-        if self._spec.options.keep_warm:
+        if self._spec.options.keep_warm and not self._spec.options.publish_to:
             return warm.call(self._spec, args, kwargs, cancel)
         return direct.call(self._spec, args, kwargs, caller=Caller(cancel=cancel))
 
@@ -136,8 +155,16 @@ def _name_of(function: object) -> str:
 
 def output_dir() -> Path:
     """The running stage's own folder for files. It is never moved, so paths into it stay valid."""
-    if OUTPUT_VARIABLE not in os.environ:
-        raise RuntimeError("vacate.output_dir() works only inside a stage; call it from the stage's function")
-    folder = Path(os.environ[OUTPUT_VARIABLE])
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return _own_folder("output_dir", OUTPUT_VARIABLE)
+
+
+def checkpoint_dir() -> Path:
+    """A folder that outlives the running stage's retries and, in a graph, its run. It is removed after success."""
+    return _own_folder("checkpoint_dir", CHECKPOINT_VARIABLE)
+
+
+def _own_folder(function: str, variable: str) -> Path:
+    if not (path := _local.get(os.environ).get(variable)):
+        raise RuntimeError(f"vacate.{function}() works only inside a stage; call it from the stage's function")
+    os.makedirs(path, exist_ok=True)
+    return Path(path)

@@ -6,7 +6,8 @@
     caller -> supervisor    Begin, then perhaps Deadline, Signal or Stop
     caller -> worker        Start; any number of Job; Finish, unless a Job was the last; Leave
     worker -> caller        Accepted; Done for each Job but the last; Leaving
-                            and at any time Log, Progress, Fallback, Grew or Spawning
+                            and at any time Log, Warned, Covered, Prompt, Progress, Fallback, Importing, Grew
+                            or Spawning
 
 If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 OUTPUT_VARIABLE = "VACATE_OUTPUT_DIR"  # so that the processes that a stage starts find the folder too
+CHECKPOINT_VARIABLE = "VACATE_CHECKPOINT_DIR"
 REQUEST_FILE = "request"
 VALUE_FILE = "value"
 LEAVING_FILE = "leaving"  # stands in for the Leaving message if the stage closed the worker's channel
@@ -31,6 +33,7 @@ class Preload:
 @dataclass(frozen=True)
 class Loaded:
     variables: frozenset[str]  # those that the imports read
+    effects: frozenset[tuple[str, str]] = frozenset()  # those that they set, with their values
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ class Start:
     logging: Any
     descriptors: tuple[int, ...] = ()
     keep_warm: KeepWarm | None = None
+    coverage: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,8 @@ class Job(NamedTuple):
     last: bool = False
     last_if_failed: bool = False
     own_output: bool = False  # no later job writes to this one's output_dir, so it must be complete when Done is sent
+    checkpoint_dir: str = ""
+    warning_filters: list[tuple[Any, ...]] | None = None  # the caller's, if they have changed since the last job
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,36 @@ class Spawning:
 class Log:
     logger: str  # whose handlers get it, which may be an ancestor of the logger that made it
     record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+    categories: list[tuple[str, str]]  # the module and the name of its class, and then of that one's bases
+    pickled: bytes | None  # the warning itself, if its class is the user's
+    filename: str
+    line: int
+    module: str | None
+
+
+@dataclass(frozen=True)
+class Covered:
+    """What coverage.py has seen run, by file."""
+
+    files: dict[str, list[Any]]
+    are_arcs: bool
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A debugger wants a line of input. It comes with the pipe to write that to."""
+
+
+@dataclass(frozen=True)
+class Importing:
+    """The stage has begun to import a slow library that its template lacks."""
+
+    library: str
 
 
 @dataclass(frozen=True)

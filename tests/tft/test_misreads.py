@@ -203,7 +203,7 @@ def test_numbers_with_units_or_marks_get_a_notice(cell, caplog):
 
 
 def test_ordinary_text_gets_no_notice(caplog):
-    read(save("day,seat,street,address,time\n2026-01-02,12A,5 Main Street,10.0.0.1,12:30\n"))
+    read(save("day,seat,street,address,time\n02.01.2026,12A,5 Main Street,10.0.0.1,12:30\n"))
     assert not caplog.text
 
 

@@ -1,5 +1,8 @@
 """The `vacate` command. Exit codes: 0 done, 1 a stage failed, 2 bad usage, 3 outputs withheld."""
 
+import io
+import sys
+
 import typer
 
 from .. import _api as _api  # for the public names in messages
@@ -22,4 +25,6 @@ app.command("gc")(gc.command)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="vacate")

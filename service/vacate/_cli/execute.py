@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import dataclasses
 import os
 import shutil
 import signal
@@ -17,10 +18,12 @@ from vacate_stages.process import command as program
 from vacate_stages.process.tree import ProcessTree
 
 from .._core import direct
+from .._core.gate import Gate
 from .._core.spec import Caller, StageSpec
 from .._errors import StageCrashedError, StageTimeoutError, VacateError
 from .._options import Options
 from .._report import Status
+from .._store import publishing
 from . import terminal
 from .terminal import say, stop
 
@@ -42,6 +45,9 @@ def command(
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An extra variable; repeatable.")] = None,
     name: Annotated[str | None, typer.Option(help="Its name in messages.")] = None,
     gpu_ids: Annotated[str, typer.Option(metavar="uuid|index", help="How CUDA_VISIBLE_DEVICES names GPUs.")] = "uuid",
+    publish_to: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where its $VACATE_OUTPUT_DIR appears, after success.")
+    ] = None,
 ) -> None:
     """Run COMMAND, end whatever it leaves behind, and exit once its GPU memory is verified free."""
     if any("=" not in entry for entry in env or ()):
@@ -59,6 +65,7 @@ def command(
         "name": name,
         "gpu_ids": gpu_ids,
         "preload": [],
+        "publish_to": publish_to,
     }
     try:
         options = Options().changed(given)
@@ -76,6 +83,8 @@ def _run(argv: list[str], options: Options) -> int:
     signals = _Signals(shares_group=group is not None)
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     name = options.name or os.path.basename(argv[0])
+    gate = Gate(options, direct.Returning())  # a command that fails has a result too: its exit code
+    options = dataclasses.replace(options, publish_to=None)
     spec = StageSpec(
         program.run,
         name,
@@ -86,7 +95,10 @@ def _run(argv: list[str], options: Options) -> int:
     )
     caller = Caller(on_start=signals.forward_to)
     try:
-        finished = direct.call(spec, (argv, group, signals.ignored), {}, direct.Returning(), caller)
+        if gate.publish_to:
+            publishing.check(gate.publish_to)
+        arguments = argv, group, signals.ignored, bool(gate.publish_to)
+        finished = direct.call(spec, arguments, {}, direct.Returning(), caller)
     except VacateError as error:
         stop(str(error), terminal.FAILED)
     outcome = finished.outcome
@@ -104,6 +116,10 @@ def _run(argv: list[str], options: Options) -> int:
     if strays := result.report.killed_processes:
         say(f"vacate: ended what the command left running: {', '.join(f'{one.name} ({one.pid})' for one in strays)}")
     code: int = result.value
+    if gate.publish_to and not code:
+        if refusal := gate.hand_over(outcome).error:
+            stop(str(refusal), terminal.FAILED)
+        shutil.rmtree(result.report.output_dir.parent if result.report.output_dir else "", ignore_errors=True)
     return code
 
 

@@ -44,7 +44,7 @@ class Progress:
             news = message
         else:
             news = event.kind + ("" if not message else " " if event.kind is EventKind.STARTED else ": ") + message
-        say(f"[{event.time - self._began:6.1f} s] {plain(event.stage)}: {news}")
+        say(f"[{event.time - self._began:6.1f} s] {plain(event.label or event.stage)}: {news}")
 
 
 class _Bars:
@@ -67,7 +67,7 @@ class _Bars:
             )
             self._display.start()
         if event.index not in self._tasks:
-            self._tasks[event.index] = self._display.add_task(plain(event.stage), total=None, news="")
+            self._tasks[event.index] = self._display.add_task(plain(event.label or event.stage), total=None, news="")
         self._display.update(
             self._tasks[event.index], completed=event.done, total=event.total, news=event.message, refresh=True
         )

@@ -41,6 +41,9 @@ def command(
         bool, typer.Option("--resume", help="Reuse results whose code and inputs are unchanged.")
     ] = False,
     max_workers: Annotated[int | None, typer.Option(min=1, help="The most stages to run at once.")] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="After a failure, run all that does not depend on it.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print only the reports on stdout, as JSON.")] = False,
     on_unreleased: Annotated[
         str | None, typer.Option(metavar="raise|warn", help="For every stage: what to do if its memory stays in use.")
@@ -65,7 +68,7 @@ def command(
         try:
             with contextlib.closing(progress):
                 value = coordinator.run_graph(
-                    graph, workspace, resume, max_workers, progress.show, journals.append
+                    graph, workspace, resume, max_workers, progress.show, keep_going, journals.append
                 ).value
         except KeyboardInterrupt:
             say("vacate: interrupted")

@@ -5,7 +5,7 @@ import signal
 from vacate_monitors.units import format_size
 from vacate_stages.limits.caps import LEAST_ALLOWANCE, PREALLOCATE
 from vacate_stages.messages import Ended, Failure, Fallback
-from vacate_stages.transport import failures
+from vacate_stages.transport import exceptions, failures
 
 from .._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, VacateError, remedy_for
 from .budgets import Breach
@@ -50,6 +50,7 @@ def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int 
     """The worker itself has said what went wrong."""
     own = failures.rebuild(failure)
     if own is not None and (failure.kind == "raised" or isinstance(own, MemoryLimitError)):
+        exceptions.add_note(own, f"vacate: this was raised by {spec.who}.")
         return own
     error: BaseException
     if failure.kind == "out_of_memory":

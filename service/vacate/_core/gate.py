@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,9 @@ from vacate_monitors.verdict import Judgement, Verdict
 from vacate_stages.transport import values
 
 from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
+from .._options import Options
 from .._report import Kind, Report, Status
+from .._store import publishing
 
 Baselines = Sequence[DeviceBaseline]
 
@@ -50,7 +52,7 @@ class Published:
             return values.load_result(self._sealed.inline or self.path, temporary=self._sealed.temporary)
         except Exception as cause:
             error = StageError(
-                f"stage {report.stage!r} finished, but its result cannot be unpickled here: "
+                f"stage {report.label or report.stage!r} finished, but its result cannot be unpickled here: "
                 f"{type(cause).__name__}: {cause}. Return plain data, or a path under vacate.output_dir()."
             )
             error.report = report
@@ -91,8 +93,10 @@ class Outcome:
 
 
 class Gate:
-    def __init__(self, on_unreleased: str, destination: Destination) -> None:
-        self._lenient, self._destination = on_unreleased == "warn", destination
+    def __init__(self, options: Options, destination: Destination) -> None:
+        self._lenient, self._destination = options.on_unreleased == "warn", destination
+        self.publish_to = options.publish_to and os.path.abspath(options.publish_to)
+        self.files_elsewhere: Mapping[str, Path] = {}  # folders that belong in output_dir, by their place there
 
     def lets_through(self, judgement: Judgement) -> bool:
         return judgement.clear or judgement.waived or self._lenient
@@ -118,7 +122,9 @@ class Gate:
             return _refused(report, Status.FAILED, error, unreleased)
         if sealed is None:
             if self.lets_through(judgement):
-                return Outcome(report, unreleased=unreleased, warnings=[unreleased] if unreleased else ())
+                return self.hand_over(
+                    Outcome(report, unreleased=unreleased, warnings=[unreleased] if unreleased else ())
+                )
             return _refused(report, Status.FAILED, not_released(unreleased or ""), unreleased)
         try:
             if not self.lets_through(judgement):
@@ -127,12 +133,31 @@ class Gate:
         except OSError as cause:
             remedy = remedy_for(cause, "Free some space")
             error = StageError(
-                f"stage {report.stage!r} finished, but its outputs could not be stored: {cause}. {remedy}."
+                f"stage {report.label or report.stage!r} finished, but its outputs could not be stored: "
+                f"{cause}. {remedy}."
             )
             error.__cause__ = cause
             return _refused(report, Status.FAILED, error, unreleased)
         notes = [f"{unreleased} Its outputs were published, as on_unreleased says."] if unreleased else []
-        return Outcome(report, None, Published(sealed), unreleased, notes)
+        return self.hand_over(Outcome(report, None, Published(sealed), unreleased, notes))
+
+    def hand_over(self, outcome: Outcome) -> Outcome:
+        """Put the files of an outcome that has passed the gate at the user's path, if there is one."""
+        report = outcome.report
+        if not self.publish_to:
+            return outcome
+        try:
+            publishing.publish(
+                {**({"": report.output_dir} if report.output_dir else {}), **self.files_elsewhere}, self.publish_to
+            )
+        except OSError as cause:
+            kept = f" Its files are kept in {report.output_dir}." if report.output_dir else ""
+            error = StageError(
+                f"stage {report.label or report.stage!r} finished, but nothing was published to {self.publish_to}: "
+                f"{cause}. What was there is unchanged.{kept}"
+            )
+            return _refused(report, Status.FAILED, error, outcome.unreleased)
+        return outcome
 
     def _withhold(self, sealed: Sealed, report: Report, baselines: Baselines, unreleased: str) -> Outcome:
         report = dataclasses.replace(report, status=Status.WITHHELD, error=unreleased)
@@ -159,7 +184,7 @@ def _refused(report: Report, status: Status, error: BaseException, unreleased: s
 
 
 def _describe(report: Report, judgement: Judgement) -> str:
-    who = f"{'session' if report.kind == 'session' else 'stage'} {report.stage!r}"
+    who = f"{'session' if report.kind == 'session' else 'stage'} {report.label or report.stage!r}"
     if judgement.verdict is Verdict.HELD:
         what = format_size(judgement.held) if judgement.held else "its GPU memory"
         problem = f"{what} was still held after {report.seconds.release or 0:.1f} s"

@@ -60,7 +60,7 @@ class Tries:
 
     def __init__(self, spec: StageSpec, destination: Destination, caller: Caller) -> None:
         self.spec, self.retries = spec, spec.options.retries
-        self._caller, self._gate = caller, Gate(spec.options.on_unreleased, destination)
+        self._caller, self.gate = caller, Gate(spec.options, destination)
         self._endings: list[Ending] = []
         self._dead_workers = 0
         self._refusal: BaseException | None = None
@@ -90,7 +90,7 @@ class Tries:
     def again(self) -> bool:
         """Whether the last session's ending calls for another."""
         ending = self.last
-        if not self._gate.lets_through(ending.judgement) or self._caller.cancel.level:
+        if not self.gate.lets_through(ending.judgement) or self._caller.cancel.level:
             return False
         if ending.while_idle and self._dead_workers < MOST_DEAD_WORKERS:
             self._dead_workers += 1
@@ -102,7 +102,7 @@ class Tries:
     def outcome(self) -> Outcome:
         if self._endings:
             ending = worst_of(self._endings, "after an earlier try, ")
-            outcome = through_gate(self._gate, dataclasses.replace(ending, error=self._refusal or ending.error))
+            outcome = through_gate(self.gate, dataclasses.replace(ending, error=self._refusal or ending.error))
         elif self._refusal:
             outcome = Outcome.never_ran(self.spec.name, self._refusal, self.spec.kind)
         else:

@@ -25,6 +25,7 @@ class Results:
         self._index = Private(lambda: os.open(path, os.O_WRONLY))
         self._lock = threading.RLock()
         self._spools = 0
+        self.recalled_files: dict[str, Path] = {}  # the output_dir of each recalled item that has one, by its index
         self._errors: tuple[int, spool.Writer] | None = None
 
     def spool_path(self, number: int) -> Path:
@@ -70,6 +71,9 @@ class Results:
     def recall(self, index: int, item: tuple[Any, ...]) -> bool:
         """Put a stored value in the item's place, if there is one. It is called for each item, in order."""
         return False
+
+    def checkpoint_name(self, index: int) -> str:
+        return str(index)
 
     def earlier_endings(self) -> Sequence[Ending]:
         """Those of the workers whose values were recalled."""

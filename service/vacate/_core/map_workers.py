@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from vacate_stages.messages import Job
-from vacate_stages.transport import values
+from vacate_stages.transport import exceptions, values
 
 from .._errors import VacateError
 from .._events import EventKind
@@ -26,7 +26,14 @@ from .spec import Caller, Outgrown, StageSpec
 
 class Workers:
     def __init__(
-        self, spec: StageSpec, items: ItemQueue, results: Results, gate: Gate, caller: Caller, return_exceptions: bool
+        self,
+        spec: StageSpec,
+        items: ItemQueue,
+        results: Results,
+        gate: Gate,
+        caller: Caller,
+        return_exceptions: bool,
+        keep_going: bool,
     ) -> None:
         self.threads: list[threading.Thread] = []
         self.endings: list[Ending] = []
@@ -35,7 +42,8 @@ class Workers:
         self.failed_item: int | None = None
         self.failed_items = 0
         self._spec, self._items, self._results, self._gate, self._caller = spec, items, results, gate, caller
-        self._return_exceptions = return_exceptions
+        self._return_exceptions, self._goes_on = return_exceptions, return_exceptions or keep_going
+        self._passed_over: list[tuple[BaseException, int]] = []
         self._context = contextvars.copy_context()
         self._numbers = itertools.count()
         self._running: set[int] = set()  # of the threads, by their numbers
@@ -57,12 +65,20 @@ class Workers:
 
     def fail_item(self, index: int, error: BaseException) -> None:
         if f"item {index} of" not in str(error.args[:1]):
-            error.add_note(f"vacate: this was raised by {dataclasses.replace(self._spec, item=index).who}.")
-        if not self._return_exceptions:
+            exceptions.add_note(error, f"vacate: this was raised by {dataclasses.replace(self._spec, item=index).who}.")
+        if not self._goes_on:
             return self.stop(error, index)
-        self._results.place_error(index, error)
+        if self._return_exceptions:
+            self._results.place_error(index, error)
+        elif not self._passed_over:
+            self._passed_over.append((error, index))
         with self._lock:
             self.failed_items += 1
+
+    def settle(self) -> None:
+        """Call it once all have ended. An item that failed, while the others went on, now fails the map."""
+        if self._passed_over and self.failure is None:
+            self.failure, self.failed_item = self._passed_over[0]
 
     def _keep_one_at_work(self, place: int, request: Request) -> None:
         try:
@@ -154,12 +170,17 @@ class Workers:
         self._results.worker_started(worker, session.baselines())
         if not session.submit(request.as_loading_job()):
             return
-        result, files, ends = str(self._results.spool_path(spool)), request.output_dir, not self._return_exceptions
+        result, files, ends = str(self._results.spool_path(spool)), request.output_dir, not self._goes_on
+        checkpoints = request.checkpoint_dir
         while first or in_hand or (self._items.wait_for_work(session.stays) and not session.is_over()):
             while item := first or self._items.take(len(in_hand)):
                 first = None
                 in_hand.append(item)
-                session.send(Job(item.request, "spool", result, f"{files}/{item.index}", False, ends, True), item.index)
+                checkpoint = f"{checkpoints}/{self._results.checkpoint_name(item.index)}"
+                session.send(
+                    Job(item.request, "spool", result, f"{files}/{item.index}", False, ends, True, checkpoint),
+                    item.index,
+                )
             if not in_hand:
                 continue
             if (answer := session.collect()) is None:
@@ -223,5 +244,5 @@ class Workers:
             self._results.item_done(item.index, worker, spool, answer.location)
         else:
             self.fail_item(item.index, answer)
-        if isinstance(answer, Sealed) or self._return_exceptions:
+        if isinstance(answer, Sealed) or self._goes_on:
             self._items.finish(seconds)

@@ -33,6 +33,7 @@ _NO_WORKER = Judgement(Verdict.NO_GPU, "no GPU was used or checked, since there 
 class MapOptions:
     concurrency: int | None
     return_exceptions: bool
+    keep_going: bool = False  # a failed item fails the map only once the others are done
 
 
 def call(
@@ -66,11 +67,14 @@ class Run:
         caller: Caller,
     ) -> None:
         self._spec, self._first, self._results, self._outer = spec, first, results, caller
-        self._gate, self._cancel = Gate(spec.options.on_unreleased, destination), Cancel(caller.cancel)
+        self._gate, self._cancel = Gate(spec.options, destination), Cancel(caller.cancel)
+        self._gate.files_elsewhere = results.recalled_files
         self._most = options.concurrency or _one_for_each_gpu(spec, caller)
         self._items = ItemQueue(self._most, self._cancel, may_send_ahead=self._most == 1 and not spec.options.timeout)
         caller = dataclasses.replace(caller, cancel=self._cancel)
-        self._workers = Workers(spec, self._items, results, self._gate, caller, options.return_exceptions)
+        self._workers = Workers(
+            spec, self._items, results, self._gate, caller, options.return_exceptions, options.keep_going
+        )
         self._progress = Progress(caller.emit, None)
         self._unsent = 0  # items that could not be pickled
         self._read_all, self._lenient = False, options.return_exceptions
@@ -140,6 +144,7 @@ class Run:
 
     def _outcome(self) -> Outcome:
         spec, workers = self._spec, self._workers
+        workers.settle()
         error, whole = workers.failure, self._read_all and self._items.finished == self._items.added
         if not workers.endings and (error or not whole):
             skipped = Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="map"))

@@ -15,16 +15,31 @@ _imported_last_time: dict[Hashable, frozenset[str]] = {}  # by a function's code
 def modules_for(spec: StageSpec, found: frozenset[str] | None) -> list[str]:
     if spec.options.preload is not None:
         return [_OURS, *spec.options.preload]
-    seen = _imported_last_time.get(getattr(spec.function, "__code__", None), frozenset())
-    return [_OURS, *(() if found is None else sorted(found | seen))]
+    if found is None:
+        return [_OURS]
+    seen = _imported_last_time.get(_code_of(spec), frozenset())
+    # A quick library is not worth a second start of the slow ones.
+    worth_it = libraries.is_light(found) or not libraries.is_light(seen - found)
+    return [_OURS, *sorted(found | seen if worth_it else found)]
+
+
+def _code_of(spec: StageSpec) -> Hashable:
+    return tuple(getattr(one, "__code__", one) for one in spec.code) or getattr(spec.function, "__code__", None)
 
 
 def learn(spec: StageSpec, imported: frozenset[str]) -> None:
     """Remember imports that no reading of the code can find, such as those of a helper imported late."""
-    if imported and (code := getattr(spec.function, "__code__", None)) is not None:
+    slow = frozenset(filter(libraries.is_slow, imported))
+    if imported and (code := _code_of(spec)) is not None:
         if len(_imported_last_time) >= _MOST_REMEMBERED:
             _imported_last_time.clear()
-        _imported_last_time[code] = _imported_last_time.get(code, frozenset()) | imported
+        _imported_last_time[code] = _imported_last_time.get(code, frozenset()) | (slow or imported)
+
+
+def prepare_for_next(spec: StageSpec, found: frozenset[str] | None, library: str) -> None:
+    """A worker is importing a slow library. Its next call's template does so at the same time, not afterwards."""
+    if found is not None and spec.options.preload is None and spec.kind == "call" and libraries.is_installed(library):
+        launcher.warm_up(modules_for(spec, found | {library}), spec.options.environment())
 
 
 def warm_up(specs: list[StageSpec]) -> None:

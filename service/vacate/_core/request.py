@@ -1,5 +1,6 @@
 """A function with its arguments, pickled for a worker."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job
-from vacate_stages.transport import values
+from vacate_stages.transport import pickling, values
 from vacate_stages.transport.blame import TransportError
 
 from .._errors import StageError
+from .._events import log
 from . import code_identity
 from .spec import StageSpec
 
 Call = tuple[Any, Sequence[Any], Mapping[str, Any]]
+
+_MOST_STATES = 1000
+_generator_states: collections.Counter[tuple[str, str, bytes]] = collections.Counter()
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Request:
     libraries: frozenset[str] | None  # those found in it; None forbids preloading
     keep_open: tuple[int, ...] = ()  # descriptors for the supervisor to hold until the tree is dead
     code: str = ""  # under which a learned budget is kept
+    checkpoint: Path | None = None  # by default, it lasts as long as `folder`
 
     @classmethod
     def write(
@@ -37,13 +43,26 @@ class Request:
         code = _code_of(spec, call) if spec.options.learns_budget else ""
         return cls(written.request, folder, output_dir, temporary, written.libraries(spec.function), code=code)
 
+    @property
+    def checkpoint_dir(self) -> str:
+        return str(self.checkpoint or f"{self.folder}/checkpoint")
+
     def as_only_job(self) -> Job:
         result = f"{self.folder}/{VALUE_FILE}"
-        return Job(self.call, "caller" if self.temporary else "file", result, str(self.output_dir), last=True)
+        return Job(
+            self.call,
+            "caller" if self.temporary else "file",
+            result,
+            str(self.output_dir),
+            last=True,
+            checkpoint_dir=self.checkpoint_dir,
+        )
 
     def as_loading_job(self) -> Job:
         """Its value stays in the worker, for later jobs to call."""
-        return Job(self.call, "worker", "", str(self.output_dir), last_if_failed=True)
+        return Job(
+            self.call, "worker", "", str(self.output_dir), last_if_failed=True, checkpoint_dir=self.checkpoint_dir
+        )
 
 
 def _code_of(spec: StageSpec, call: Call) -> str:
@@ -54,9 +73,26 @@ def _code_of(spec: StageSpec, call: Call) -> str:
 
 def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **how: Any) -> values.Written:
     try:
-        return values.dump_request(call, path, **how)
+        written = values.dump_request(call, path, **how)
     except TransportError as error:
         raise StageError(f"{dataclasses.replace(spec, item=item).who} {error}.") from error.__cause__
+    for name, generator in written.pickler.generators.items():
+        _mind_repetition(spec, name, generator)
+    return written
+
+
+def _mind_repetition(spec: StageSpec, name: str, generator: Any) -> None:
+    """A plain call would have advanced it. The second call with one state is where the numbers begin to repeat."""
+    if len(_generator_states) > _MOST_STATES:
+        _generator_states.clear()
+    _generator_states[key := (spec.name, name, pickling.digest(generator))] += 1
+    if _generator_states[key] == 2:
+        log.warning(
+            "vacate: %s gets a copy of the random generator %r, so every call draws the same numbers. "
+            "Make the generator inside the stage, or give each call a seed of its own.",
+            spec.who,
+            name,
+        )
 
 
 def all_libraries(*found: frozenset[str] | None) -> frozenset[str] | None:

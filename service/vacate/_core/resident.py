@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,6 +35,7 @@ class Resident:
         self.classes: dict[type, bytes] = {}  # digests of those that came to its worker by value, in arguments
         self._scratch = direct.new_scratch(spec)
         self._arguments, self._value = self._scratch.path / "arguments", self._scratch.path / VALUE_FILE
+        self._checkpoint = f"{self._scratch.path}/checkpoint"
         self._cancel, self._lock = Cancel(), threading.RLock()
         self._on_unattended_end = on_unattended_end
         self.start_afresh()
@@ -85,7 +87,14 @@ class Resident:
         return request.write(self.spec, call, self._arguments, borrow=True, called=called)
 
     def job(self, written: values.Written, output_dir: str, *, own_output: bool) -> Job:
-        return Job(written.request, "caller", str(self._value), output_dir, own_output=own_output)
+        return Job(
+            written.request,
+            "caller",
+            str(self._value),
+            output_dir,
+            own_output=own_output,
+            checkpoint_dir=self._checkpoint,
+        )
 
     def open_early(self, sealed: Sealed, report: Report) -> Any:
         try:
@@ -97,6 +106,8 @@ class Resident:
     def forget(self, written: values.Written) -> None:
         if isinstance(written.request, str):
             values.remove(self._arguments)
+        if self.spec.kind == "warm" and os.access(self._checkpoint, os.F_OK):
+            shutil.rmtree(self._checkpoint, ignore_errors=True)
 
     def end(self) -> None:
         """End the worker and verify it. `tries` then has its ending."""

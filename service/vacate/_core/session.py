@@ -22,6 +22,7 @@ from .._errors import StageCrashedError, WorkspaceError
 from .._events import EventKind, Notice
 from .._leases import devices
 from .._report import Report, Seconds, Status
+from .._store import publishing
 from . import cautions, diagnosis, lessons, preloads
 from .cancel import Level
 from .ending import Ending
@@ -97,6 +98,8 @@ class Session:
         """Wait for devices, and start a worker that suits the `first` request. If this raises, nothing has run."""
         phases, env = _Phases(), spec.options.environment()
         descriptors.require_spare(len(spec.descriptors))
+        if spec.options.publish_to:
+            publishing.check(spec.options.publish_to)
         place = Placement.wait_for(spec, first, env, caller)
         phases.end("queued")
         try:
@@ -131,6 +134,7 @@ class Session:
             before_relaying=self._monitor.start,
             on_progress=functools.partial(self._caller.emit, EventKind.PROGRESS),
             on_spawning=self._on_spawning,
+            on_importing=functools.partial(preloads.prepare_for_next, spec, first.libraries),
             on_growth=self._monitor.look_now,
             keep_warm=KeepWarm(idle, str(markers.asked) if markers else None) if idle else None,
             ended=str(markers.ended) if markers else None,
@@ -166,7 +170,11 @@ class Session:
         try:
             while not (tree.done or self.is_over()):
                 tree.listen(self._monitor.start_if_due(_CANCEL_POLL_SECONDS))
-                if self._spec.kind == "call" and (now := time.monotonic()) - self._heartbeat >= _HEARTBEAT_SECONDS:
+                if (
+                    self._spec.kind == "call"
+                    and not tree.prompts.waiting
+                    and (now := time.monotonic()) - self._heartbeat >= _HEARTBEAT_SECONDS
+                ):
                     self._heartbeat, running = now, now - self._unanswered[0].at
                     self._caller.emit(EventKind.PROGRESS, f"running for {running:.0f} s; {self._usage()}")
             if tree.done and self._is_whole(tree.done[0]):
@@ -181,7 +189,7 @@ class Session:
     def _is_whole(self, done: Done) -> bool:
         """A worker that caught our SIGTERM and then returned may have only a part of its result."""
         timeout, stopped_at = self._spec.options.timeout, self._monitor.stopped_at
-        if timeout and done.ended >= self._unanswered[0].at + timeout:
+        if timeout and done.ended >= max(self._unanswered[0].at, self._tree.resumed_at) + timeout:
             while not self._tree.ended:
                 self._tree.listen(None)
             return False
@@ -338,6 +346,7 @@ class Session:
         monitor, ended = self._monitor, self._tree.ended
         return Report(
             stage=self._spec.name,
+            label=self._spec.label,
             status=Status.SUCCEEDED,
             verdict=judgement.verdict,
             evidence=judgement.sentence,

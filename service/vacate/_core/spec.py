@@ -35,10 +35,11 @@ class StageSpec:
     item: int | None = None  # the index of a map's item, for messages about that item
     code: tuple[Any, ...] = ()  # texts and functions that say what runs, where `function` is only their vehicle
     outgrown: tuple[Outgrown, ...] = ()  # by earlier tries of this work
+    label: str | None = None  # in a graph, tells apart the nodes of one stage
 
     @property
     def who(self) -> str:
-        stage = f"{'session' if self.kind == 'session' else 'stage'} {self.name!r}"
+        stage = f"{'session' if self.kind == 'session' else 'stage'} {self.label or self.name!r}"
         return stage if self.item is None else f"item {self.item} of {stage}"
 
     def with_options(self, **changes: Any) -> "StageSpec":

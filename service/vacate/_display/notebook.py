@@ -27,7 +27,7 @@ class Bars:
         if event.done is None:
             return
         amount = f' value="{event.done}" max="{event.total}"' if event.total else ""  # with none, it swings to and fro
-        text = f"{event.stage}: {event.message}"
+        text = f"{event.label or event.stage}: {event.message}"
         html = f'<div class="tex2jax_ignore mathjax_ignore"><progress{amount}></progress> {escaped(text)}</div>'
         shown = {"text/html": html, "text/plain": text}
         if event.index in self._shown:

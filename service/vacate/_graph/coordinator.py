@@ -6,6 +6,7 @@ Every running stage has a thread. Scheduling and the user's hook stay in the cal
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import itertools
 import os
@@ -30,6 +31,7 @@ from .._store.workspace import Run, Workspace
 from .graph import Graph, Step, with_values
 from .tasks import Task, Tasks
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 _LAST_EVENTS = {Status.WITHHELD: EventKind.WITHHELD, Status.FAILED: EventKind.FAILED, Status.SKIPPED: EventKind.SKIPPED}
@@ -43,7 +45,29 @@ def run(
     resume: bool = ...,
     max_workers: int | None = ...,
     on_event: Callable[[Event], object] | None = ...,
+    *,
+    keep_going: bool = ...,
 ) -> Result[T]: ...
+@overload
+def run(
+    node: list[Node[T]],
+    workspace: str | os.PathLike[str] = ...,
+    resume: bool = ...,
+    max_workers: int | None = ...,
+    on_event: Callable[[Event], object] | None = ...,
+    *,
+    keep_going: bool = ...,
+) -> Result[list[T]]: ...
+@overload
+def run(
+    node: dict[K, Node[T]],
+    workspace: str | os.PathLike[str] = ...,
+    resume: bool = ...,
+    max_workers: int | None = ...,
+    on_event: Callable[[Event], object] | None = ...,
+    *,
+    keep_going: bool = ...,
+) -> Result[dict[K, T]]: ...
 @overload
 def run(
     node: Any,
@@ -51,6 +75,8 @@ def run(
     resume: bool = ...,
     max_workers: int | None = ...,
     on_event: Callable[[Event], object] | None = ...,
+    *,
+    keep_going: bool = ...,
 ) -> Result[Any]: ...
 def run(
     node: Any,
@@ -58,17 +84,20 @@ def run(
     resume: bool = False,
     max_workers: int | None = None,
     on_event: Callable[[Event], object] | None = None,
+    *,
+    keep_going: bool = False,
 ) -> Result[Any]:
     """Run a node, or a list or dict of nodes, with all that they depend on.
 
     The result's value has the shape of `node`. After a failure, running stages finish, the rest
-    are skipped, and the first failure is raised. With `resume`, stored results are reused.
+    are skipped, and the first failure is raised. With `keep_going`, only what depends on a failure
+    is skipped. With `resume`, stored results are reused.
     """
     if max_workers is not None and (type(max_workers) is not int or max_workers < 1):
         raise ValueError(f"max_workers must be a whole number from 1 up, or None, not {max_workers!r}")
     if on_event is not None and not callable(on_event):
         raise TypeError(f"on_event must be a function that takes an Event, not {on_event!r}")
-    return run_graph(Graph(node), workspace, resume, max_workers, on_event)
+    return run_graph(Graph(node), workspace, resume, max_workers, on_event, keep_going)
 
 
 def run_graph(
@@ -77,6 +106,7 @@ def run_graph(
     resume: bool,
     max_workers: int | None,
     on_event: Callable[[Event], object] | None,
+    keep_going: bool,
     on_begin: Callable[[Journal], object] = lambda journal: None,
 ) -> Result[Any]:
     finals = sorted({graph.steps[final].name for final in graph.finals})
@@ -84,18 +114,29 @@ def run_graph(
     on_begin(journal)
     with contextlib.closing(Run(place, journal.folder)) as claims:
         most = max_workers or max(4, len(os.sched_getaffinity(0)))
-        tasks = Tasks(graph, claims, resume, drivers.system())
-        coordinator = _Coordinator(graph, journal, tasks, most, on_event)
+        tasks = Tasks(graph, claims, resume, keep_going, drivers.system())
+        coordinator = _Coordinator(graph, journal, tasks, most, on_event, keep_going)
         if not resume:
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
         coordinator.run()
+        claims.succeed()
         return Result(with_values(graph.target, functools.cache(tasks.value_of)), list(coordinator.reports.values()))
+
+
+def _event(step: Step, kind: EventKind, message: str, **more: Any) -> Event:
+    return Event(kind=kind, stage=step.name, index=step.index, label=step.call.spec.label, message=message, **more)
 
 
 class _Coordinator:
     def __init__(
-        self, graph: Graph, journal: Journal, tasks: Tasks, most: int, on_event: Callable[[Event], object] | None
+        self,
+        graph: Graph,
+        journal: Journal,
+        tasks: Tasks,
+        most: int,
+        on_event: Callable[[Event], object] | None,
+        keep_going: bool,
     ) -> None:
         self.reports: dict[Step, Report] = {}
         self._graph, self._journal, self._tasks, self._most, self._on_event = graph, journal, tasks, most, on_event
@@ -105,6 +146,7 @@ class _Coordinator:
         self._running: dict[Step, tuple[threading.Thread, Task]] = {}
         self._news: queue.SimpleQueue[tuple[Step, Event | Outcome]] = queue.SimpleQueue()
         self._failure: BaseException | None = None
+        self._after_failure = Level.NONE if keep_going else Level.SKIP
 
     def run(self) -> None:
         with self._cancel.deferring_signals():
@@ -119,7 +161,10 @@ class _Coordinator:
             for step in self._missing:
                 if step not in self.reports:
                     self._finish(step, Outcome(Report(stage=step.name, status=Status.SKIPPED)), None)
-        if self._failure:
+        if self._failure is not None:
+            own = getattr(self._failure, "reports", [])  # a user's exception may have an attribute of that name
+            if isinstance(own, list | tuple) and all(isinstance(one, Report) for one in own):
+                vars(self._failure)["reports"] = list(self.reports.values())
             raise self._failure
 
     def _schedule(self) -> None:
@@ -145,7 +190,7 @@ class _Coordinator:
         except (VacateError, OSError) as cause:
             self._finish(step, Outcome.never_ran(step.name, diagnosis.of_refusal(step.call.spec, cause)), None)
             return
-        self._tell(Event(kind=EventKind.QUEUED, stage=step.name, index=step.index, message=task.note))
+        self._tell(_event(step, EventKind.QUEUED, task.note))
         work = functools.partial(contextvars.copy_context().run, self._work, step, task)
         thread = threading.Thread(target=work, name=f"vacate-{step.name}")
         self._running[step] = thread, task
@@ -153,17 +198,21 @@ class _Coordinator:
 
     def _work(self, step: Step, task: Task) -> None:
         def emit(kind: EventKind, message: str, done: int | None = None, total: int | None = None) -> None:
-            event = Event(kind=kind, stage=step.name, index=step.index, message=message, done=done, total=total)
-            self._news.put((step, event))
+            self._news.put((step, _event(step, kind, message, done=done, total=total)))
 
         try:
             outcome = task.work(Caller(self._tasks.driver, self._cancel, emit))
         except BaseException as error:
-            outcome = Outcome.never_ran(step.name, error)
+            refusal = (
+                diagnosis.of_refusal(step.call.spec, error)
+                if isinstance(error, OSError) and not step.call.map
+                else error
+            )
+            outcome = Outcome.never_ran(step.name, refusal)
         self._news.put((step, outcome))
 
     def _finish(self, step: Step, outcome: Outcome, attempt: str | None) -> None:
-        report = self.reports[step] = outcome.report
+        report = self.reports[step] = dataclasses.replace(outcome.report, label=step.call.spec.label)
         kind = _LAST_EVENTS.get(report.status, EventKind.PUBLISHED)
         inputs, workers = (
             [source.index for source in step.inputs],
@@ -172,18 +221,18 @@ class _Coordinator:
         attempt = outcome.output.path.parent.name if outcome.output else attempt
         self._journal.keep(step.index, inputs, report, outcome.timeline, attempt, workers)
         if outcome.error is not None:
-            self._fail(outcome.error, Level.SKIP)
+            self._fail(outcome.error, self._after_failure)
         elif outcome.output:
             self._tasks.published[step.node] = Outcome(report, output=outcome.output)
             for consumer in step.consumers:
                 self._missing[consumer] -= 1
                 if not self._missing[consumer]:
                     self._ready.append(consumer)
-        self._tell(Event(kind=kind, stage=step.name, index=step.index, message=report.error or "", report=report))
+        self._tell(_event(step, kind, report.error or "", report=report))
         try:
             outcome.warn()
         except Warning as error:
-            self._fail(error, Level.SKIP)
+            self._fail(error, self._after_failure)
 
     def _tell(self, event: Event) -> None:
         try:
@@ -195,5 +244,5 @@ class _Coordinator:
             self._fail(error, Level.STOP)
 
     def _fail(self, error: BaseException, level: Level) -> None:
-        self._failure = self._failure or error
+        self._failure = error if self._failure is None else self._failure
         self._cancel.raise_to(level)

@@ -21,7 +21,8 @@ from typing import Any
 import cloudpickle
 
 from vacate_stages.preload import libraries
-from vacate_stages.transport.pickling import is_importable
+from vacate_stages.transport import generators
+from vacate_stages.transport.pickling import is_dispatcher, is_importable
 from vacate_stages.transport.values import MOVED_MODULES
 
 from .._stage import Stage, spec_of
@@ -131,6 +132,8 @@ class Walker:
             return "path", [os.fsdecode(value)]
         if issubclass(kind, FunctionType | type | ModuleType):
             return self._open_code(value)
+        if home := generators.home_of(value):  # its state stays behind
+            return ("generator", home), []
         if kind is Stage:
             spec = spec_of(value)
             return "stage", [spec.function, dict(spec.options.env), spec.options.version]
@@ -156,6 +159,8 @@ class CodeWalker(Walker):
     def _open_code(self, value: Any) -> tuple[Any, list[Any]]:
         if isinstance(value, ModuleType):  # we cannot tell which parts of it are used
             return _module_label(value, [sources.EVERYTHING]), []
+        if is_dispatcher(value):
+            return "dispatcher", [dict(value.registry)]
         module, name = str(value.__module__), value.__qualname__
         if not libraries.is_users_definition(value):
             made_by_a_call = isinstance(value, FunctionType) and "<locals>" in name

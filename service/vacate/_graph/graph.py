@@ -5,15 +5,18 @@ A container is searched for nodes once, however many nodes it is bound to.
 
 import collections
 import copy
+import dataclasses
 import gc
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vacate_stages.transport.values import LARGE
+from vacate_stages.transport.values import LARGE, part_of
 
-from .._nodes import BoundCall, Node, call_of
+from .._nodes import BoundCall, Node, call_of, keys_of, whole_of
+from . import labels
 
 _CONTAINERS = (list, tuple, dict)
 _MANY = 100
@@ -46,6 +49,7 @@ class Graph:
         self._first_user: dict[int, object] = {}
         self._without_nodes: set[int] = set()
         self._named: collections.Counter[str] = collections.Counter()
+        self._keys: dict[Node[Any], Any] = {}  # under which each node was first found in a dict
         self.finals = self._nodes_in([target], None)
         if not self.finals:
             given = (
@@ -55,6 +59,21 @@ class Graph:
         for final in self.finals:
             self._add(final)
         self._first_user.clear()
+        for node, label in labels.of({node: step.call for node, step in self.steps.items()}, self._keys).items():
+            call = self.steps[node].call
+            self.steps[node].call = call._replace(spec=dataclasses.replace(call.spec, label=label))
+        self._keys.clear()
+        self._refuse_shared_paths()
+
+    def _refuse_shared_paths(self) -> None:
+        publishers: dict[str, Step] = {}
+        for step in self.steps.values():
+            path = step.call.spec.options.publish_to
+            if path and (first := publishers.setdefault(os.path.realpath(path), step)) is not step:
+                raise ValueError(
+                    f"{first.call.spec.who} and {step.call.spec.who} both have publish_to={path!r}; "
+                    "give each a path of its own with .options(publish_to=...)"
+                )
 
     def is_constant(self, argument: object) -> bool:
         return not isinstance(argument, (Node, *_CONTAINERS)) or id(argument) in self._without_nodes
@@ -91,6 +110,11 @@ class Graph:
             for source in step.inputs:
                 source.consumers.append(step)
 
+    def _note_keys(self, container: dict[Any, Any]) -> None:
+        for key, item in container.items():
+            if type(item) is Node:
+                self._keys.setdefault(whole_of(item), key)
+
     def _nodes_in(self, arguments: list[Any], user: object) -> list[Node[Any]]:
         nodes: dict[Node[Any], None] = {}
         owners: dict[int, list[int]] = {id(arguments): []}
@@ -104,12 +128,14 @@ class Graph:
                 self._without_nodes |= inner
                 self._first_user.update(dict.fromkeys(inner, user))
                 continue
+            if isinstance(container, dict):
+                self._note_keys(container)
             for item in items:
                 kind = type(item)
                 if kind in _SCALARS or (kind in (str, bytes) and len(item) < LARGE):
                     continue
                 if kind is Node:
-                    nodes[item] = None
+                    nodes[whole_of(item)] = None
                     with_nodes.append(id(container))
                 elif issubclass(kind, _CONTAINERS) and id(item) not in self._without_nodes:
                     if id(item) not in owners:
@@ -156,14 +182,14 @@ def _items(container: Any) -> Collection[Any]:
     return container.values() if isinstance(container, dict) else container
 
 
-def with_values(target: Any, value_of: Callable[[Node[Any]], Any]) -> Any:
+def with_values(target: Any, value_of: Callable[[Node[Any]], Any], parts: bool = True) -> Any:
     """`target` in its own shape, with each node replaced by its value."""
     if isinstance(target, Node):
-        return value_of(target)
+        return part_of(value_of(whole_of(target)), keys_of(target) * parts, repr(target))
     if isinstance(target, dict):
         filled = copy.copy(target)
-        filled.update({key: with_values(item, value_of) for key, item in target.items()})
+        filled.update({key: with_values(item, value_of, parts) for key, item in target.items()})
         return filled
     if isinstance(target, list | tuple):
-        return getattr(type(target), "_make", type(target))([with_values(item, value_of) for item in target])
+        return getattr(type(target), "_make", type(target))([with_values(item, value_of, parts) for item in target])
     return target

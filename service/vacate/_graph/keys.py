@@ -4,15 +4,16 @@ import collections
 import dataclasses
 import hashlib
 import marshal
+import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vacate_stages.preload.libraries import vars_of
+from vacate_stages.preload.libraries import is_library_path, vars_of
 
-from .._nodes import Node
+from .._nodes import Node, keys_of, whole_of
 from . import inputs, sources
 from .fingerprint import CodeWalker, DoubtError, Walker
 from .graph import Graph, Step
@@ -34,6 +35,7 @@ class Key:
     parts: dict[str, str]
     refers: list[str]  # the attempts that its result may point into
     doubt: str | None = None
+    subject: str = ""  # what was asked for. It stays the same when only code or input files change
 
     def for_map(self, slot: str) -> "Key":
         """A map is known by its place in the graph, since maps of one function differ only in their items."""
@@ -60,8 +62,8 @@ class Keys:
         self._given_out: collections.Counter[str] = collections.Counter()
         sources.forget_locations()
 
-    def of(self, step: Step, upstream: list[str]) -> Key:
-        """`upstream` names the attempt behind each of the step's inputs."""
+    def of(self, step: Step, upstream: list[str], subjects: list[str]) -> Key:
+        """`upstream` names the attempt behind each of the step's inputs, and `subjects` are those of their keys."""
         spec, args, kwargs, _ = step.call
         function, options = spec.function, spec.options
         defaults = getattr(function, "__defaults__", None), getattr(function, "__kwdefaults__", None)
@@ -80,11 +82,19 @@ class Keys:
             }
         except Exception as error:
             doubt = str(error) if isinstance(error, DoubtError) else f"it could not be fingerprinted ({error!r})"
-            return Key(uuid.uuid4().hex, {}, upstream, doubt)
+            return Key(unique := uuid.uuid4().hex, {}, upstream, doubt, unique)
         # Equal nodes of one graph each run, and may each give another result.
         alike = _hash([step.name, parts])
         self._given_out[alike] += 1
-        return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}))
+        names = [
+            (getattr(one, "__qualname__", ""), getattr(getattr(one, "__code__", None), "co_filename", ""))
+            for one in data.code
+        ]
+        names = [(name, file if os.path.isfile(file) and not is_library_path(file) else "") for name, file in names]
+        subject = _hash(
+            [step.name, names, data.digest, parts["env"], parts["version"], subjects, self._given_out[alike]]
+        )
+        return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}), None, subject)
 
     def of_item(self, item: tuple[Any, ...]) -> tuple[bytes | None, set[str]]:
         """The key of a map's item within that map, or None if there is doubt, and the attempts that it points into."""
@@ -105,8 +115,8 @@ class Keys:
         arguments = {id(one) for one in given if self._graph.is_constant(one)}
 
         def stand_in(part: Any) -> str | None:
-            if type(part) is Node and part in positions:
-                return f"input {positions[part]}"
+            if type(part) is Node and whole_of(part) in positions:
+                return f"input {positions[whole_of(part)]}{''.join(f'[{key!r}]' for key in keys_of(part))}"
             if step is None or (id(part) not in self._graph.shared and id(part) not in arguments):
                 return None
             constants.append(constant := self._shared.get(id(part)) or self._data(part, None))

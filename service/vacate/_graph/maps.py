@@ -37,24 +37,25 @@ _POLL_SECONDS = 0.02
 @dataclasses.dataclass(frozen=True)
 class MapTask:
     spec: StageSpec
-    request: Request
     options: mapping.MapOptions
     shelves: Shelves
     keys: Keys
-    resume: bool
+    shelved: set[str] | None  # the attempts that had a manifest when the run began; None unless it resumes
 
-    def run(self, read_iterables: Callable[[], list[Any]], caller: Caller) -> Outcome:
-        spec, folder = self.spec, self.request.folder
+    def run(self, read_iterables: Callable[[], list[Any]], request: Request, caller: Caller) -> Outcome:
+        spec, folder = self.spec, request.folder
         with contextlib.closing(_RememberedResults(folder, self.shelves, self.keys)) as results:
             try:
                 check_iterables(spec, iterables := read_iterables())
-                if self.resume and (held := results.find_earlier(spec, caller)):
-                    return lifecycle.through_gate(Gate(spec.options.on_unreleased, results), held)
-                request = dataclasses.replace(self.request, keep_open=(results.log.lock.fd,))
+                if self.shelved is not None and (held := results.find_earlier(spec, caller, self.shelved)):
+                    return lifecycle.through_gate(Gate(spec.options, results), held)
+                request = dataclasses.replace(request, keep_open=(*request.keep_open, results.log.lock.fd))
                 outcome = mapping.Run(spec, request, self.options, results, results, caller).take(iterables)
-                return reuse(as_published(spec), results.same, results.shelves(), caller) if results.same else outcome
+                if not (results.same and outcome.output):
+                    return outcome
+                return reuse(as_published(spec).with_options(publish_to=None), results.same, results.shelves(), caller)
             finally:
-                if not (results.computed or results.shelved or os.path.isdir(self.request.output_dir)):
+                if not (results.computed or results.shelved or os.path.isdir(request.output_dir)):
                     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -79,6 +80,7 @@ class _RememberedResults(Results):
         self.same: Manifest | None = None  # a published result that stands for this one
         self._shelves, self._keys, self._run = shelves, keys, shelves.run
         self._all_keys = hashlib.sha256(shelves.key.id.encode())
+        self._all_items = hashlib.sha256()
         self._refers = set(shelves.key.refers)
         self._unfinished: dict[int, bytes | None] = {}  # the keys of the items that are being computed
         self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
@@ -86,10 +88,12 @@ class _RememberedResults(Results):
         self._origins = 0
         self._all_recalled = True
 
-    def find_earlier(self, spec: StageSpec, caller: Caller) -> Ending | None:
+    def find_earlier(self, spec: StageSpec, caller: Caller, shelved: set[str]) -> Ending | None:
         """Read the earlier attempts, and verify the workers that had no verdict. Gives one that is still not clear."""
-        gate, superseded = Gate(spec.options.on_unreleased, self), False
-        for folder, header in items.attempts_of(self._run.workspace, self._shelves.key.id, self.folder.name):
+        gate, superseded = Gate(spec.options, self), False
+        attempts = items.attempts_of(self._run.workspace, self._shelves.key.id, self.folder.name)
+        # Of two overlapping runs, the one whose result stands comes first, so that its dependants keep their keys.
+        for folder, header in sorted(attempts, key=lambda one: one[1].finished and one[0].name not in shelved):
             with contextlib.suppress(FileNotFoundError):  # `vacate gc` has just removed it
                 if items.is_running(folder):
                     continue
@@ -117,7 +121,8 @@ class _RememberedResults(Results):
     def recall(self, index: int, item: tuple[Any, ...]) -> bool:
         key, refers = self._keys.of_item(item)
         key = key and key[: items.KEY_BYTES]
-        self._all_keys.update(key or os.urandom(items.KEY_BYTES))
+        for digest in (self._all_keys, self._all_items):
+            digest.update(key or os.urandom(items.KEY_BYTES))
         self._refer_to(refers)
         choices = self._stored.get(key or b"", [])
         while choices:  # equal items each have a value of their own
@@ -142,6 +147,8 @@ class _RememberedResults(Results):
         if line.offset + line.length > size:
             return False
         self.place(index, number, (line.offset, line.length))
+        if line.files != items.NO_FILES:
+            self.recalled_files[str(index)] = earlier.folder / "files" / str(line.index)
         self._used[earlier.folder, line.worker] = earlier.endings[line.worker]
         self._note_origin(index, earlier.folder, line.index)
         return True
@@ -156,6 +163,9 @@ class _RememberedResults(Results):
             self._refers |= new
             self._run.claim(sorted(new))
             self._run.note_refers(self.folder.name, sorted(self._refers))
+
+    def checkpoint_name(self, index: int) -> str:
+        return f"{index}-{(self._unfinished[index] or self.folder.name.encode()).hex()}"
 
     def earlier_endings(self) -> Sequence[Ending]:
         return list(self._used.values())
@@ -178,7 +188,10 @@ class _RememberedResults(Results):
 
     def shelves(self) -> Shelves:
         key = self._shelves.key
-        return dataclasses.replace(self._shelves, key=Key(self._all_keys.hexdigest()[:40], key.parts, key.refers))
+        subject = hashlib.sha256(key.subject.encode() + self._all_items.digest()).hexdigest()
+        return dataclasses.replace(
+            self._shelves, key=Key(self._all_keys.hexdigest()[:40], key.parts, key.refers, None, subject)
+        )
 
     def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
         workspace, shelves = self._run.workspace, self.shelves()

@@ -45,7 +45,7 @@ class Shelves:
         workspace, key, attempt = self.run.workspace, self.key, sealed.folder.name
         values.remove(sealed.folder / REQUEST_FILE)
         fields = key.id, self.slot, key.parts, attempt, workspace.files(attempt), report.to_dict(), list(baselines)
-        workspace.shelve(shelf, Manifest(FORMAT, *fields))
+        self.run.shelve(shelf, Manifest(FORMAT, *fields, key.subject))
 
 
 def as_published(spec: StageSpec) -> StageSpec:
@@ -56,7 +56,7 @@ def as_published(spec: StageSpec) -> StageSpec:
 def reuse(spec: StageSpec, manifest: Manifest, shelves: Shelves, caller: Caller) -> Outcome:
     ending = verified_again(spec, report_from_dict(manifest.report), manifest.baselines, caller)
     sealed = Sealed(str(shelves.run.workspace.folder(manifest.attempt) / VALUE_FILE))
-    return lifecycle.through_gate(Gate(spec.options.on_unreleased, shelves), dataclasses.replace(ending, sealed=sealed))
+    return lifecycle.through_gate(Gate(spec.options, shelves), dataclasses.replace(ending, sealed=sealed))
 
 
 def verified_again(spec: StageSpec, earlier: Report, baselines: list[DeviceBaseline], caller: Caller) -> Ending:

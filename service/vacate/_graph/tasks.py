@@ -20,8 +20,9 @@ from .._core.gate import Outcome
 from .._core.request import Call, Request, all_libraries
 from .._core.spec import Caller, StageSpec
 from .._events import ALSO_AN_EVENT, log
-from .._nodes import BoundCall, Node
+from .._nodes import BoundCall, Node, keys_of, whole_of
 from .._report import Status, report_from_dict
+from .._store.checkpoints import Checkpoint
 from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
 from .constants import Constants
 from .graph import Graph, Step, with_values
@@ -38,12 +39,14 @@ class Task:
 
 
 class Tasks:
-    def __init__(self, graph: Graph, run: Run, resume: bool, driver: drivers.Driver) -> None:
+    def __init__(self, graph: Graph, run: Run, resume: bool, keep_going: bool, driver: drivers.Driver) -> None:
         self.published: dict[Node[Any], Outcome] = {}
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
         self._graph, self._keys = graph, Keys(graph, run.workspace.root)
         self._constants = Constants(graph.shared, run.folder / "constants")
-        self._earlier = {manifest.slot: manifest.parts for _, manifest in run.workspace.manifests()} if resume else {}
+        manifests = [manifest for _, manifest in run.workspace.manifests()] if resume else []
+        self._earlier = {manifest.slot: manifest.parts for manifest in manifests}
+        self._shelved, self._keep_going = {manifest.attempt for manifest in manifests}, keep_going
 
     def prepare(self, step: Step) -> Task:
         """Call it in the user's thread, since it reads the user's objects."""
@@ -60,16 +63,20 @@ class Tasks:
                 return Task(attempt, "reusing its stored result", functools.partial(reuse, *stored, shelves))
             note = f"not reused: {stored}"
             level = logging.WARNING if step.slot in self._earlier else logging.INFO
-            log.log(level, "vacate: stage %r is %s", step.name, note, extra=ALSO_AN_EVENT)
+            log.log(level, "vacate: %s is %s", spec.who, note, extra=ALSO_AN_EVENT)
         request = self._new_attempt(step, key, (spec.function, args, kwargs))
-        return Task(request.folder.name, note, functools.partial(_compute, spec, request, shelves))
+        return Task(
+            request.folder.name,
+            note,
+            functools.partial(self._with_checkpoint, key, request, functools.partial(_compute, spec, shelves)),
+        )
 
     def _prepare_map(self, step: Step) -> Task:
         """Its key leaves out the items and where they come from, since each of them has a key of its own."""
         spec, iterables, kwargs, options = step.call
         assert options
         shared: list[Node[Any]] = []
-        with_values([one for one in kwargs.values() if not self._graph.is_constant(one)], shared.append)
+        with_values([one for one in kwargs.values() if not self._graph.is_constant(one)], shared.append, parts=False)
         sources = [self._graph.steps[node] for node in dict.fromkeys(shared)]
         key = self._key(
             dataclasses.replace(step, node=Node(call := BoundCall(spec, (), kwargs)), call=call, inputs=sources)
@@ -84,8 +91,25 @@ class Tasks:
         def items() -> list[Any]:
             return [one if self._graph.is_constant(one) else with_values(one, self.value_of) for one in iterables]
 
-        task = MapTask(spec, request, options, Shelves(self._run, step.slot, key), self._keys, self._resume)
-        return Task(request.folder.name, note, functools.partial(task.run, items))
+        options = dataclasses.replace(options, keep_going=self._keep_going)
+        task = MapTask(
+            spec, options, Shelves(self._run, step.slot, key), self._keys, self._shelved if self._resume else None
+        )
+        work = functools.partial(self._with_checkpoint, key, request, functools.partial(task.run, items))
+        return Task(request.folder.name, note, work)
+
+    def _with_checkpoint(
+        self, key: Key, request: Request, work: Callable[[Request, Caller], Outcome], caller: Caller
+    ) -> Outcome:
+        checkpoint, finished = Checkpoint(self._workspace, None if key.doubt else key.id, resume=self._resume), False
+        try:
+            outcome = work(
+                dataclasses.replace(request, checkpoint=checkpoint.folder, keep_open=(checkpoint.lock.fd,)), caller
+            )
+            finished = outcome.output is not None or outcome.report.status is Status.WITHHELD
+            return outcome
+        finally:
+            checkpoint.close(finished=finished)
 
     def value_of(self, node: Node[Any]) -> Any:
         outcome = self.published[node]
@@ -98,7 +122,8 @@ class Tasks:
         return output.path
 
     def _key(self, step: Step) -> Key:
-        return self._keys.of(step, [self._path_of(source).parent.name for source in step.inputs])
+        upstream = [self._path_of(source).parent.name for source in step.inputs]
+        return self._keys.of(step, upstream, [self._run.subjects.get(attempt, attempt) for attempt in upstream])
 
     def _new_attempt(self, step: Step, key: Key, call: Call) -> Request:
         folder = self._workspace.folder(self._run.new_attempt(step.name, key.refers))
@@ -129,9 +154,10 @@ class Tasks:
         inputs = {source.node: ("result", str(self._path_of(source))) for source in step.inputs}
         found: list[frozenset[str] | None] = []
 
-        def outside(value: object) -> tuple[str, str] | None:
+        def outside(value: object) -> tuple[Any, ...] | None:
             if type(value) is Node:
-                return inputs.get(value)
+                whole = inputs.get(whole_of(value))
+                return (*whole, keys_of(value), repr(value)) if whole and keys_of(value) else whole
             if stored := self._constants.find(value):
                 found.append(stored.libraries)
                 return "constant", str(stored.path)
@@ -142,7 +168,7 @@ class Tasks:
         return dataclasses.replace(request, libraries=all_libraries(request.libraries, *found))
 
 
-def _compute(spec: StageSpec, request: Request, shelves: Shelves, caller: Caller) -> Outcome:
+def _compute(spec: StageSpec, shelves: Shelves, request: Request, caller: Caller) -> Outcome:
     outcome = lifecycle.run(spec, request, shelves, caller)
     if outcome.report.status in (Status.FAILED, Status.SKIPPED):  # only the files that it wrote can be of use
         with contextlib.suppress(OSError):

@@ -32,7 +32,7 @@ def draw(entries: Sequence[Entry]) -> str:
             axes.annotate("", end, start, arrowprops=arrow, zorder=1)
         for entry in entries if named else ():
             box = {"boxstyle": "round,pad=0.4", "facecolor": _COLOURS[entry.report.status], "linewidth": 0}
-            text = f"{drawing.label(entry.report.stage)}\n{entry.report.status}"
+            text = f"{drawing.label(entry.report.label or entry.report.stage)}\n{entry.report.status}"
             text += "" if entry.report.calls is None else f", {entry.report.calls:,} items"
             axes.text(*places[entry.index], text, color="white", ha="center", va="center", bbox=box)
         if not named:

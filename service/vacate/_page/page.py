@@ -69,9 +69,9 @@ def _rows(entry: Entry) -> Iterator[list[str]]:
 
 
 def _named_workers(entry: Entry) -> list[Entry]:
-    names = (f"{entry.report.stage}, worker {number}" for number in itertools.count(1))
+    names = (f"{entry.report.label or entry.report.stage}, worker {number}" for number in itertools.count(1))
     return [
-        dataclasses.replace(one, report=dataclasses.replace(one.report, stage=name, kind="call"))
+        dataclasses.replace(one, report=dataclasses.replace(one.report, stage=name, label=None, kind="call"))
         for one, name in zip(entry.workers, names, strict=False)
     ]
 

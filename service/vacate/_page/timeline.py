@@ -104,7 +104,7 @@ def _draw_phases(axes: Axes, spans: Sequence[_Span], lanes: Sequence[int], clock
         ]
         axes.scatter([x for x, _ in marks], [y for _, y in marks], 36, colour, marker=marker, zorder=3, rasterized=many)
     if len(spans) <= _MOST_NAMED:
-        axes.set_yticks(lanes, [drawing.label(span.entry.report.stage) for span in spans])
+        axes.set_yticks(lanes, [drawing.label(span.entry.report.label or span.entry.report.stage) for span in spans])
     else:
         axes.set(yticks=[], ylabel="stages")
     axes.set_ylim(max(lanes) + 0.6, -0.6)

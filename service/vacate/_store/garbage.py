@@ -1,29 +1,40 @@
-"""Free old attempts. Kept are the running ones, each stage's latest result, and what those refer to."""
+"""Free old attempts. Kept are the latest result for each set of arguments, those in use, and what they refer to."""
 
+import contextlib
 import fcntl
 import os
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from .workspace import MAP_FILE, RunHeader, Workspace
+import psutil
+
+from . import checkpoints
+from .workspace import MAP_FILE, RETURNED_FILE, Manifest, Returned, RunHeader, Workspace
+
+_JUST_RETURNED_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
 class Garbage:
     attempts: list[Path]
+    checkpoints: list[Path]
     bytes: int
 
 
-def collect(workspace: Workspace, *, dry_run: bool) -> Garbage:
+def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = None) -> Garbage:
+    """With `older_than`, a result that no run has made or reused for so many seconds goes too."""
+    since = 0.0 if older_than is None else time.time() - older_than
     with workspace.locked(alone=True):
         manifests = workspace.manifests()
-        kept, leftovers = _claimed(workspace)
+        kept, leftovers = _claimed(workspace, since)
         # A withheld attempt does not displace the published one before it.
-        latest = {(path.parent.name, manifest.slot): (age, manifest) for age, (path, manifest) in enumerate(manifests)}
-        for (shelf, slot), (age, manifest) in latest.items():
-            if shelf == "published" or age > latest.get(("published", slot), (-1,))[0]:
-                kept.add(manifest.attempt)
+        latest = {(path.parent.name, _subject(one)): (age, path, one) for age, (path, one) in enumerate(manifests)}
+        for (shelf, subject), (age, path, manifest) in latest.items():
+            if shelf == "published" or age > latest.get(("published", subject), (-1,))[0]:
+                with contextlib.suppress(FileNotFoundError):
+                    kept.update([manifest.attempt] * (path.stat().st_mtime >= since))
         todo = list(kept)
         while todo:
             for attempt in workspace.refers(todo.pop()):
@@ -31,19 +42,29 @@ def collect(workspace: Workspace, *, dry_run: bool) -> Garbage:
                     kept.add(attempt)
                     todo.append(attempt)
         doomed = sorted(folder for folder in (workspace.root / "attempts").glob("*") if folder.name not in kept)
-        garbage = Garbage(doomed, _bytes_freed([*doomed, *leftovers]))
+        stale = checkpoints.unused_since(workspace, since)
+        garbage = Garbage(doomed, stale, _bytes_freed([*doomed, *stale, *leftovers]))
         if not dry_run:
             for path, manifest in manifests:  # first, so that no manifest ever names a half-removed attempt
                 if manifest.attempt not in kept:
                     path.unlink(missing_ok=True)
     if not dry_run:
-        for folder in (*doomed, *leftovers):
+        for folder in (*doomed, *stale, *leftovers):
             shutil.rmtree(folder, ignore_errors=True)
     return garbage
 
 
-def _claimed(workspace: Workspace) -> tuple[set[str], list[Path]]:
-    """The attempts of open runs and of each pipeline's last run, and what killed runs left behind."""
+def _subject(manifest: Manifest) -> object:
+    return manifest.subject or (
+        manifest.slot,
+        manifest.parts.get("arguments", manifest.key),
+        manifest.parts.get("upstream"),
+    )
+
+
+def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path]]:
+    """The attempts of open runs, of those just returned and of each pipeline's last, and what killed runs left."""
+    returned: list[tuple[RunHeader, Returned]] = []
     kept: set[str] = set()
     last: dict[tuple[str, ...], tuple[float, list[str]]] = {}
     leftovers: list[Path] = []
@@ -59,10 +80,27 @@ def _claimed(workspace: Workspace) -> tuple[set[str], list[Path]]:
                 kept.update(attempts)
                 continue
         leftovers += folder.glob("constants")
-        last[tuple(run.finals)] = max(last.get(tuple(run.finals), (0, [])), (run.began, attempts))
+        if run.began >= since:
+            last[tuple(run.finals)] = max(last.get(tuple(run.finals), (0, [])), (run.began, attempts))
+        if (
+            end := workspace.read(folder / RETURNED_FILE, Returned)
+        ) and end.ended > time.time() - _JUST_RETURNED_SECONDS:
+            returned.append((run, end))
+    last_of_caller = {end.caller: end for _, end in sorted(returned, key=lambda pair: pair[1].ended)}
+    for run, end in returned:
+        # A command has exited by the time that its files are opened. They are current until a later run has begun.
+        is_current = end.ended >= max(since, last.get(tuple(run.finals), (0,))[0])
+        if is_current or (last_of_caller[end.caller] is end and _is_alive(*end.caller[:2])):
+            kept.update(end.attempts)
     shelved = {manifest.attempt for _, manifest in workspace.manifests()}
     shelved.update(path.parent.name for path in (workspace.root / "attempts").glob(f"*/{MAP_FILE}"))
     return kept.union(*(shelved.intersection(attempts) for _, attempts in last.values())), leftovers
+
+
+def _is_alive(pid: int, began: float) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return abs(psutil.Process(pid).create_time() - began) < 2
+    return False
 
 
 def _bytes_freed(folders: list[Path]) -> int:

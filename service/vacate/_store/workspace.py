@@ -6,20 +6,24 @@ names it, and that is one atomic write.
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
+import psutil
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError, remedy_for
 from .._report import report_from_dict
-from .files import Versioned, from_json, unique_name, write_json
+from .files import Versioned, from_json, to_json, unique_name, write_json
 
 T = TypeVar("T")
 
@@ -27,6 +31,8 @@ FORMAT = 1
 REFERS_FILE = "refers.json"
 MAP_FILE = "map.json"  # in an attempt whose items can be reused one by one
 WORKERS_FILE = "workers.jsonl"
+RETURNED_FILE = "returned.json"
+SHELVED_FILE = "shelved.jsonl"  # while a run is open, a copy of each manifest that it has published
 Shelf = Literal["published", "withheld"]
 SHELVES: tuple[Shelf, ...] = ("withheld", "published")  # for one key, a withheld attempt is the newer
 
@@ -40,6 +46,7 @@ class Manifest(msgspec.Struct):
     files: dict[str, list[int]]  # size and modification time, by path within the attempt's folder
     report: dict[str, Any]
     baselines: list[DeviceBaseline]
+    subject: str = ""  # a digest of the stage and of its own and its inputs' arguments; the first release wrote none
 
     def __post_init__(self) -> None:
         report_from_dict(self.report)
@@ -49,6 +56,15 @@ class RunHeader(msgspec.Struct):
     format: int
     began: float
     finals: list[str]  # the names of its final stages
+
+
+class Returned(msgspec.Struct):
+    """A run has succeeded, and its caller may be about to open its files."""
+
+    format: int
+    ended: float
+    caller: tuple[int, float, int]  # the process's id and start time, and the thread
+    attempts: list[str]
 
 
 class _Refers(msgspec.Struct):
@@ -156,6 +172,8 @@ class Run:
 
     def __init__(self, workspace: Workspace, folder: Path) -> None:
         self.workspace, self.folder = workspace, folder
+        self.subjects: dict[str, str] = {}  # by the attempts that it has published
+        self._lock = threading.Lock()
         try:
             with workspace.locked():
                 self._claims = Private(lambda: os.open(folder / "claims", os.O_WRONLY | os.O_CREAT, 0o666))
@@ -178,6 +196,25 @@ class Run:
     def note_refers(self, attempt: str, refers: list[str]) -> None:
         write_json(self.workspace.folder(attempt) / REFERS_FILE, _Refers(FORMAT, refers))
 
+    def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
+        self.workspace.shelve(shelf, manifest)
+        if shelf == "published":
+            self.subjects[manifest.attempt] = manifest.subject
+            with self._lock, (self.folder / SHELVED_FILE).open("a", encoding="utf-8") as file:
+                print(manifest.key, to_json(manifest), file=file)
+
+    def succeed(self) -> None:
+        """Put back what an overlapping run has displaced: a mixture of two runs' results would match no later key."""
+        with contextlib.suppress(OSError), self.workspace.locked(alone=True):
+            caller = os.getpid(), psutil.Process().create_time(), threading.get_ident()
+            write_json(self.folder / RETURNED_FILE, Returned(FORMAT, time.time(), caller, list(self.subjects)))
+            with (self.folder / SHELVED_FILE).open(encoding="utf-8") as file:
+                for key, _, text in (line.rstrip().partition(" ") for line in file):
+                    path = self.workspace.manifest_path("published", key)
+                    if not path.exists() or path.read_text(encoding="utf-8") != text:
+                        write_json(path, json.loads(text))
+
     def close(self) -> None:
         shutil.rmtree(self.folder / "constants", ignore_errors=True)
+        (self.folder / SHELVED_FILE).unlink(missing_ok=True)
         self._claims.close()

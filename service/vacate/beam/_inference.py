@@ -10,7 +10,7 @@ from apache_beam.typehints import typehints
 
 from .._options import Options, StageOptions
 from ._model import Infer, failure_tag, input_tag
-from ._transforms import IsolatedParDo, output_type
+from ._transforms import IsolatedParDo, for_a_step, output_type
 
 
 class _ModelStep(IsolatedParDo):
@@ -33,7 +33,7 @@ class IsolatedRunInference(base.RunInference):  # type: ignore[misc]
     def options(self, **options: Unpack[StageOptions]) -> Self:
         """A copy with these stage options, which apply to each bundle."""
         changed = copy.copy(self)
-        changed._options = self._options.changed(options)
+        changed._options = for_a_step(self._options, options)
         return changed
 
     def expand(self, pcoll: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack
 
 import apache_beam as beam
@@ -56,7 +56,7 @@ class IsolatedParDo(beam.PTransform):  # type: ignore[misc]
 
     def options(self, **options: Unpack[StageOptions]) -> Self:
         """A copy with these stage options, which apply to each bundle."""
-        return self._changed(_options=self._options.changed(options))
+        return self._changed(_options=for_a_step(self._options, options))
 
     def with_outputs(self, *tags: str, main: str | None = None, allow_unknown_tags: bool | None = None) -> Self:
         """As `beam.ParDo.with_outputs`."""
@@ -178,6 +178,12 @@ class IsolatedParDo(beam.PTransform):  # type: ignore[misc]
                 | "End" >> beam.Map(end_worker, step_id, beam.pvalue.AsList(nothing))
             )
         return chunks
+
+
+def for_a_step(options: Options, given: Mapping[str, Any]) -> Options:
+    if given.get("publish_to"):
+        raise ValueError("publish_to would be replaced by every bundle; write the step's outputs with a Beam sink")
+    return options.changed(given)
 
 
 def _code_of(label: str, dofn: Any) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ _CURRENCY = r"([$€£¥₹₩]|(US|R|A|C)\$|USD|EUR|GBP|CHF|JPY)"
 _SPACE = r"[ \x{a0}\x{202f}]"
 _UNIT = rf"{_SPACE}?(%|‰|°[CF]?|{_CURRENCY}|[kcm]?[gml]|lbs?|oz|ms|[KMGT]i?B)|{_SPACE}[\pL°][\pL²³/.]{{0,6}}"
 # Numbers as they are shown to people: with a unit, a currency, brackets for a minus, or spaces between the thousands.
-_DRESSED = rf"^[-+−(]?({_CURRENCY}{_SPACE}?)?[-+−]?\d+(([.,'’]|{_SPACE})\d{{2,3}})*([.,]\d+)?({_UNIT})?[-)]?$"  # noqa: RUF001
+_DRESSED = rf"^[-+−(]?({_CURRENCY}{_SPACE}?)?[-+−]?\d+(([.'’]|{_SPACE})\d{{3}}|,\d{{2,3}})*([.,]\d+)?({_UNIT})?[-)]?$"  # noqa: RUF001
 _LEADING_ZERO = r"^[-+]?0\d"
 
 Place = Callable[[int], str]  # names the file, line and column of a row of the batch

@@ -3,10 +3,12 @@
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
@@ -14,6 +16,7 @@ from vacate_monitors.processes import Process
 from .. import frameworks
 from ..frameworks import cuda
 from ..messages import Loaded, Preload, Unforkable
+from . import libraries
 from .keras_choice import KerasChoice
 
 _set_by_imports: dict[str, str] = {}
@@ -35,12 +38,32 @@ def load(request: Preload, caller: Process) -> Loaded | Unforkable:
         return Unforkable(None)
     keras.reopen()
     _set_by_imports.update(os.environ.items() - before.items())
-    return Loaded(frozenset(read - _set_by_imports.keys()))
+    return Loaded(frozenset(read - _set_by_imports.keys()), frozenset(_set_by_imports.items()))
 
 
 def with_import_effects(env: Mapping[str, str]) -> dict[str, str]:
     """`env` as it would be had the worker done the imports itself."""
     return {**_set_by_imports, **env}
+
+
+class _Announcer:
+    def __init__(self, tell: Callable[[str], object]) -> None:
+        self._tell: Callable[[str], object] | None = tell
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # A mere search for it comes through importlib.util.
+        if self._tell and libraries.is_slow(name) and "importlib.util" not in _modules_above():
+            tell, self._tell = self._tell, None
+            tell(name)
+
+
+def _modules_above() -> list[object]:
+    return [frame.f_globals.get("__name__") for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5)]
+
+
+def on_first_slow_library(tell: Callable[[str], object]) -> None:
+    """In a worker. The caller can then prepare a template for the next call, while this one imports."""
+    sys.meta_path.insert(0, _Announcer(tell))
 
 
 @contextlib.contextmanager

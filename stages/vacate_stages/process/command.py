@@ -8,6 +8,7 @@ import signal
 import sys
 
 from ..limits import shortage
+from ..messages import OUTPUT_VARIABLE
 from ..transport.failures import ReportedError
 from . import worker
 
@@ -16,11 +17,13 @@ MOST_DESCRIPTORS = 200
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 
 
-def run(argv: list[str], group: int | None, ignored: list[int]) -> int:
+def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool = False) -> int:
     """The program's exit code, negative for a signal.
 
     In the caller's process `group`, it has the caller's terminal: Ctrl-C, Ctrl-Z and prompts work.
     """
+    if publishes:
+        os.makedirs(os.environ[OUTPUT_VARIABLE], exist_ok=True)
     passed = worker.passed_descriptors()
     spare = max([2, *passed, *passed.values()]) + 1
     moves = [(os.POSIX_SPAWN_DUP2, fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, spare), to) for to, fd in passed.items()]

@@ -38,10 +38,22 @@ def touch_pages() -> None:
     _drop_globals([])
 
 
+def end_idle_pools() -> None:
+    """joblib keeps its processes for a next call, with a thread that would be waited for."""
+    for name in ("joblib.externals.loky.reusable_executor", "loky.reusable_executor"):
+        with contextlib.suppress(AttributeError):
+            if not (executor := sys.modules.get(name)._executor)._pending_work_items:  # type: ignore[union-attr]
+                executor.shutdown(kill_workers=True)
+
+
 def finish(namespaces: list[dict[str, Any]]) -> None:
     """`namespaces` are the globals of functions that came by value. Raises OSError if data is lost."""
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         atexit.unregister(multiprocessing._exit_function)  # it would wait for ever for a child
+        for finalizer in list(multiprocessing._finalizer_registry.values()):
+            if getattr(finalizer._callback, "__qualname__", "") in ("SemLock._cleanup", "_remove_temp_dir"):
+                with contextlib.suppress(Exception):
+                    finalizer()
     atexit._run_exitfuncs()
     logging.shutdown()
     try:

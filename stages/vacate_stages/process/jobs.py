@@ -1,5 +1,6 @@
 """Run one job in a worker: load its request, call it to its very end, and store its value."""
 
+import contextlib
 import inspect
 import os
 import sys
@@ -7,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..messages import OUTPUT_VARIABLE, Done, Job
+from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Done, Job
 from ..transport import failures, spool, values
 from ..transport.blame import TransportError
 
@@ -43,6 +44,7 @@ class Jobs:
     def _run(self, job: Job) -> Done:
         if job.output_dir != self._output_dir:
             os.environ[OUTPUT_VARIABLE] = self._output_dir = job.output_dir
+            os.environ[CHECKPOINT_VARIABLE] = job.checkpoint_dir
         (function, args, kwargs), namespaces = values.load_request(job.request)
         if job.result_to == "worker" or job.last:  # those of a passing argument would only pile up
             self.namespaces.update({id(one): one for one in namespaces})
@@ -106,3 +108,11 @@ class Jobs:
     def _leave_if_forked(self) -> None:
         if os.getpid() != self._pid:  # a fork made by the stage has run past the end of its function
             os._exit(0)
+
+
+def run_to_the_end(value: Any) -> Any:
+    """What a worker would make of a function's return value, in this process."""
+    jobs = Jobs(lambda: None)
+    with contextlib.closing(jobs):
+        value = jobs._await(value) if inspect.iscoroutine(value) else value
+        return list(jobs._produced(value)) if inspect.isgenerator(value) or inspect.isasyncgen(value) else value

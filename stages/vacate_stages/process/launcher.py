@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..limits import environment
-from ..messages import OUTPUT_VARIABLE, Loaded, NewSupervisor, Preload, Ready, Unforkable
+from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Loaded, NewSupervisor, Preload, Ready, Unforkable
 from ..preload import libraries
 from . import tagging
 from .channel import Channel, readable
@@ -26,7 +27,7 @@ _READ_AT_IMPORT = (
     *("LD_", "PYTHON", "LANG", "LC_", "MALLOC_", "GLIBC_", "OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "NPY_"),
     *("TF_", "XLA_", "JAX_", "KERAS_", "TORCH_", "PYTORCH_", "CUPY_", "ARROW_", "GRPC_", "PROTOCOL_BUFFERS_"),
 )
-_SET_FOR_EACH_WORKER = environment.PER_STAGE | {tagging.VARIABLE, OUTPUT_VARIABLE}
+_SET_FOR_EACH_WORKER = environment.PER_STAGE | {tagging.VARIABLE, OUTPUT_VARIABLE, CHECKPOINT_VARIABLE}
 _START = """
 import os, sys
 sys.path += sys.argv[3:]
@@ -77,15 +78,26 @@ class _Template:
         self.control.send(Preload(modules, path, step_by_step=None in _pool.unforkable))
 
     def suits(self, modules: tuple[str, ...], env: Mapping[str, str], detached: bool) -> bool:
-        if not set(modules) <= set(self.modules) or detached != self.detached:
-            return False
+        return self.objection(modules, env, detached) is None
+
+    def objection(self, modules: tuple[str, ...], env: Mapping[str, str], detached: bool) -> str | None:
+        if missing := [name for name in modules if name not in self.modules]:
+            return f"lacks {', '.join(missing)}"
+        if detached != self.detached:
+            return "is in another terminal session"
         if libraries.is_light(modules) and not libraries.is_light(self.modules):
-            return False
+            return "has slow libraries, which would make each fork slower"
         if env == self.env:
-            return True
-        read = self.answer.variables if isinstance(self.answer, Loaded) else frozenset()
-        changed = {name for name, _ in env.items() ^ self.env.items()} - _SET_FOR_EACH_WORKER
-        return not any(name in read or name.startswith(_READ_AT_IMPORT) for name in changed)
+            return None
+        loaded = self.answer if isinstance(self.answer, Loaded) else Loaded(frozenset())
+        # A variable that its own imports have set is no change, if the caller has made those imports since.
+        changed = {name for name, _ in env.items() ^ self.env.items() if (name, env.get(name)) not in loaded.effects}
+        read = (
+            name
+            for name in changed - _SET_FOR_EACH_WORKER
+            if name in loaded.variables or name.startswith(_READ_AT_IMPORT)
+        )
+        return next((f"was started with another {name}" for name in sorted(read)), None)
 
     def new_supervisor(self) -> Channel:
         ours, theirs = Channel.pair()
@@ -139,6 +151,9 @@ class _Pool:
             unused = [template for template in self.templates if not template.users]
             for template in unused[: max(0, len(self.templates) + 1 - MAX_TEMPLATES)]:
                 self.retire(template)
+            reasons = [one.objection(modules, env, detached) or "has died" for one in self.templates]
+            why = "; ".join(f"template {at} {reason}" for at, reason in enumerate(reasons, 1)) or "there is none"
+            logging.getLogger("vacate").debug("vacate: starting a template for %s, since %s", ", ".join(modules), why)
             chosen = _Template(modules, env, detached)
             atexit.unregister(shutdown)
             atexit.register(shutdown)  # here, since a worker forgets what was registered before its fork

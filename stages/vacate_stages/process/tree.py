@@ -8,6 +8,7 @@ import re
 import sys
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,26 +20,30 @@ from ..messages import (
     LEAVING_FILE,
     Accepted,
     Begin,
+    Covered,
     Deadline,
     Done,
     Ended,
     Fallback,
     Finish,
     Grew,
+    Importing,
     Job,
     KeepWarm,
     Leave,
     Leaving,
     Log,
     Progress,
+    Prompt,
     Signal,
     Spawning,
     Start,
     Stop,
+    Warned,
 )
-from ..transport import logs
+from ..transport import alerts, logs
 from ..transport.output import Relay
-from . import tagging
+from . import covering, debugging, tagging
 from .channel import readable
 from .descriptors import Private, adopt
 from .launcher import IdleWorker
@@ -60,6 +65,7 @@ class Setup:
     on_progress: Callable[[str], None]
     on_spawning: Callable[[Callable[[], None]], None]  # given a function that lets the worker start its first child
     on_growth: Callable[[], bool]  # says whether the worker may go on
+    on_importing: Callable[[str], None]
     keep_warm: KeepWarm | None = None
     ended: str | None = None  # a file for the supervisor to make once the tree is dead
 
@@ -80,6 +86,10 @@ class ProcessTree:
         self._relays: list[Relay] = []
         self._holding_back: list[Private] = []  # pipes that a worker waits on
         self._begun = False
+        self.prompts = debugging.Prompts(self._resume_deadline)
+        self.resumed_at = 0.0  # when a debugger was last answered, after which the timeout counts anew
+        self._deadline: float | None = None
+        self._filters: list[object] | None = None
 
     def start(self, setup: Setup) -> None:
         self._setup = setup
@@ -94,21 +104,32 @@ class ProcessTree:
             relay.inlet.close()
 
     def send(self, message: Job | Finish) -> None:
+        if isinstance(message, Job) and self._filters != warnings.filters:
+            self._filters, message = list(warnings.filters), message._replace(warning_filters=alerts.snapshot())
         self._worker.channel.send(message)
 
     def set_deadline(self, seconds: float | None) -> None:
         """Have the supervisor end the tree after this long, even if the caller is suspended by then."""
+        self._deadline = seconds
         self._worker.supervisor.send(Deadline(seconds))
+
+    def _resume_deadline(self) -> None:
+        self.resumed_at = time.monotonic()
+        self.set_deadline(self._deadline)
 
     def listen(self, timeout: float | None) -> bool:
         """Wait up to `timeout` for news, and pass on what the stage has printed or logged. True if any came."""
         worker, supervisor = self._worker.channel, self._worker.supervisor
-        ready = readable([worker.fileno(), supervisor.fileno(), *(relay.fileno() for relay in self._relays)], timeout)
+        ready = readable(
+            [worker.fileno(), supervisor.fileno(), self.prompts.fileno(), *map(Relay.fileno, self._relays)], timeout
+        )
         for relay in self._relays:
             if relay.fileno() in ready:
                 if not self.leaving:
                     self._setup.before_relaying()
                 relay.pump()
+        if self.prompts.fileno() in ready:
+            self.prompts.answer()
         if worker.fileno() in ready:
             self._hear_worker()
         if supervisor.fileno() in ready:
@@ -143,6 +164,7 @@ class ProcessTree:
         try:
             self.wait_until_dead()
         finally:
+            self.prompts.close()
             for pipe in self._holding_back:
                 pipe.close()
             for relay in self._relays:
@@ -160,6 +182,19 @@ class ProcessTree:
         elif isinstance(message, Log):
             self._setup.before_relaying()
             logs.deliver(message)
+        elif isinstance(message, Warned):
+            self._setup.before_relaying()
+            alerts.deliver(message)
+        elif isinstance(message, Covered):
+            covering.deliver(message)
+        elif isinstance(message, Importing):
+            self._setup.on_importing(message.library)
+        elif isinstance(message, Prompt) and fds:
+            self._setup.before_relaying()
+            self._worker.supervisor.send(Deadline(None))
+            for relay in self._relays:
+                relay.drain()
+            self.prompts.add(adopt(fds[0]))
         elif isinstance(message, Progress):
             self._setup.before_relaying()
             self._setup.on_progress(message.text)
@@ -211,4 +246,5 @@ class ProcessTree:
             logging=logs.snapshot(),
             descriptors=tuple(setup.descriptors),
             keep_warm=setup.keep_warm,
+            coverage=covering.settings(),
         )

@@ -30,6 +30,7 @@ from ..messages import (
     Fallback,
     Finish,
     Grew,
+    Importing,
     Job,
     Leaving,
     Progress,
@@ -37,8 +38,8 @@ from ..messages import (
     Start,
 )
 from ..preload import importing, libraries
-from ..transport import failures, logs, values
-from . import finishing, reaper, spawning, tagging, threads
+from ..transport import alerts, failures, logs, values
+from . import covering, debugging, finishing, reaper, spawning, tagging, threads
 from .channel import Channel, readable
 from .growth import Growth
 from .jobs import Jobs
@@ -110,11 +111,15 @@ class _Worker:
         self._tag = tagging.tag_this_process(start.token)
         channel.send(Accepted())
         _take_streams(fds[:2])
+        sys.stdin, self._warnings = debugging.Input(channel), alerts.Forwarder(channel.send)
+        self._coverage: covering.Meter | None = None
+        importing.on_first_slow_library(lambda name: channel.send(Importing(name)))
         spawning.before_first_child(lambda: self._wait_for_caller(Spawning(), _SPAWN_PATIENCE))
         self._unusable: Failure | None = None
         try:
             _become_like_the_caller(start, inherited)
             logs.forward(start.logging, channel)
+            self._coverage = covering.Meter(start.coverage) if start.coverage else None
             for name in start.preload:
                 importlib.import_module(name)
         except BaseException as error:
@@ -130,20 +135,28 @@ class _Worker:
             if not isinstance(job := self.channel.receive()[0], Job):
                 break
             began = time.monotonic()
+            if job.warning_filters is not None:
+                self._warnings.apply(job.warning_filters)
             done = Done(self._unusable) if self._unusable else self._jobs.run(job)
             if self.must_leave or _ends_the_worker(job, done):
                 last = done
             else:
                 if self._warmth:
                     self._warmth.note_sources()
+                    self._send_coverage()
                 done = Done(*done[:3], began, time.monotonic())
                 self.check_growth(done.ended - began)
                 last, answered = None if self.channel.send(done) else done, answered + 1
         used = libraries.imported() - preloaded
         failure = self._finish(failed=bool(last and last.failure))
+        self._send_coverage()
         loaded = cuda.loaded()
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
         self._leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
+
+    def _send_coverage(self) -> None:
+        if self._coverage:
+            self.channel.send(self._coverage.so_far())
 
     def check_growth(self, seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
         if self._growth.noticed(seconds):
@@ -157,6 +170,7 @@ class _Worker:
                 callback()
         except BaseException as error:
             failure = failures.describe(error)
+        finishing.end_idle_pools()
         try:
             threads.wait(os.environ.get(OUTPUT_VARIABLE, os.devnull), _tell, failed=failed)
         except threads.UnfinishedError as error:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from .. import frameworks
 from ..limits import shortage
 from ..messages import Failure
-from . import pickling
+from . import exceptions, pickling
 from .blame import TransportError
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -34,17 +34,23 @@ def describe(error: BaseException) -> Failure:
         return Failure("exited", f"called sys.exit({error.code!r}) and returned no result", text)
     if isinstance(error, ReportedError):
         return Failure(error.kind, str(error))
-    summary, pickled, short, may_fit = type(error).__name__, None, False, False
+    summary, short, may_fit = type(error).__name__, False, False
     with contextlib.suppress(Exception):
         summary += f": {error}" if str(error) else ""
         framework = frameworks.out_of_memory_in(error)
         short = framework is not None or shortage.explains(error)
         may_fit = framework is not None and framework.may_fit_in_one_piece(str(error))
-    with contextlib.suppress(Exception):
-        file = io.BytesIO()
-        pickling.ResultPickler(file).dump((error, error.args))
-        pickled = file.getvalue()
+    pickled = _pickled((error, error.args)) or _pickled((exceptions.lossy(error, _pickled), None))
     return Failure("out_of_memory" if short else "raised", summary, text, pickled, may_fit)
+
+
+def _pickled(value: Any) -> Any:
+    """None unless it can be unpickled too."""
+    with contextlib.suppress(Exception):
+        pickling.ResultPickler(file := io.BytesIO()).dump(value)
+        pickle.loads(file.getvalue())
+        return file.getvalue()
+    return None
 
 
 def describe_transport(error: TransportError) -> Failure:
@@ -68,8 +74,7 @@ def rebuild(failure: Failure) -> BaseException | None:
         error, args = pickle.loads(failure.exception or b"")
         if not isinstance(error, BaseException):
             return None
-        error.args = args  # unpickling calls __init__ again, which may have wrapped the message twice
-        error.__cause__ = worker_traceback(failure)
+        _with_cause(error, error.args if args is None else args, worker_traceback(failure))
     except Exception:
         return None
     return error
@@ -87,5 +92,6 @@ class WithCauses:
 
 
 def _with_cause(error: BaseException, args: tuple[Any, ...], cause: BaseException | None) -> BaseException:
-    error.args, error.__cause__ = args, cause
+    object.__setattr__(error, "args", args)  # its own way to unpickle may have wrapped the message twice
+    object.__setattr__(error, "__cause__", cause)
     return error

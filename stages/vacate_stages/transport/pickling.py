@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import linecache
+import operator
 import os
 import pickle
 import sys
@@ -20,10 +21,11 @@ from cloudpickle import cloudpickle as reducers
 from .. import frameworks
 from ..frameworks.base import RefusedError
 from ..preload import libraries
-from . import classes
+from . import classes, exceptions, generators
 
 _MOST_DECORATORS = 20
 _CACHED = type(functools.cache(abs))
+_DISPATCHER = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 _called_a_stage_on_import: "weakref.WeakSet[ModuleType]" = weakref.WeakSet()
 _cache_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 _caches: dict[str, Any] = {}  # in a worker, by token
@@ -39,6 +41,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: list[Any] = []
         self.by_name: list[ModuleType] = []
         self.by_value: list[Any] = []
+        self.generators: dict[str, Any] = {}  # random ones, by the name that code which travels has for them
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -51,10 +54,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (obj.__wrapped__, obj.cache_parameters(), token)
         if kind is functools.cached_property:  # before Python 3.12, it has a lock
             return kind, (obj.func,), {"attrname": obj.attrname}
+        if kind is functools.singledispatchmethod:
+            return kind, (obj.func,), {"dispatcher": obj.dispatcher}
+        if home := generators.home_of(obj):
+            return generators.global_one, (home,)
+        if issubclass(kind, BaseException) and kind.__module__ != "builtins" and not exceptions.has_own_pickling(obj):
+            return exceptions.reduced(obj)
         if kind is TypeVar and _must_travel_by_value(sys.modules.get(obj.__module__)):
             return reducers._make_typevar, reducers._decompose_typevar(obj)
         if kind is not FunctionType and not issubclass(kind, type | ModuleType):
             return NotImplemented
+        if is_dispatcher(obj) and self._is_unreachable_by_name(obj):
+            return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
+        if isinstance(obj, type) and (generic := vars(obj).get("__pydantic_generic_metadata__")) and generic["origin"]:
+            return operator.getitem, (generic["origin"], generic["args"])  # pydantic's Box[int] has no name of its own
         self.definitions.append(obj)
         is_module = issubclass(kind, ModuleType)
         module = obj if is_module else sys.modules.get(str(obj.__module__))
@@ -70,9 +83,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _typed_dict, (obj.__name__, obj.__annotations__, obj.__optional_keys__)
         self.by_value.append(obj)
         if kind is FunctionType:
+            self._note_generators(obj, reduction[2][1]["__globals__"])
             return reduction
         reduction[2][0].pop("__slotnames__", None)  # pickle's own cache, whose arrival would look like changed code
         return classes.tracked(obj, reduction)
+
+    def _note_generators(self, function: FunctionType, used: dict[str, Any]) -> None:
+        named = *used.items(), *zip(function.__code__.co_freevars, libraries.closure_values(function), strict=False)
+        self.generators |= {name: value for name, value in named if generators.is_private(value)}
 
     def _is_unreachable_by_name(self, cached: Any) -> bool:
         module = sys.modules.get(str(getattr(cached, "__module__", None)))
@@ -149,6 +167,15 @@ def _bound(function: Any, instance: object) -> MethodType:
 def _cached(function: Callable[..., Any], parameters: dict[str, Any], token: str | None = None) -> Any:
     cached = functools.lru_cache(**parameters)(function)
     return _caches.setdefault(token, cached) if token else cached
+
+
+def is_dispatcher(value: object) -> bool:
+    return type(value) is FunctionType and value.__code__ is _DISPATCHER
+
+
+def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
 
 
 def _same(value: Any) -> Any:

@@ -16,6 +16,7 @@ import inspect
 import io
 import itertools
 import json
+import operator
 import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,6 +35,7 @@ MOVED_MODULES = {
     "vacate._leases.reservation": "vacate._core.reservation",
 }
 ALIGNMENT = 64
+_NO_SUCH_PART = "vacate: there is no such part as"
 _MOST_INLINE = 32 << 10
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
@@ -273,22 +275,32 @@ def load_result(path: Path | bytes, *, temporary: bool = False) -> Any:
         return _load(path, keep_open=False)[0]
 
 
+def part_of(value: Any, keys: Sequence[Any], node: str) -> Any:
+    try:
+        return functools.reduce(operator.getitem, keys, value)
+    except (LookupError, TypeError) as error:
+        error.add_note(f"{_NO_SUCH_PART} {node}.")
+        raise
+
+
 def load_request(request: bytes | str) -> tuple[Any, list[dict[str, Any]]]:
     """The call, and the globals of the functions in it that came by value."""
     loaded: dict[str, Any] = {}
     definitions: list[Any] = []
 
-    def refer(reference: tuple[str, str]) -> Any:
-        kind, place = reference
+    def refer(reference: tuple[Any, ...]) -> Any:
+        kind, place, *path = reference
         if place not in loaded and kind == "result":
             loaded[place] = load_result(Path(place))
         elif place not in loaded:
             loaded[place], more = _load(Path(place), keep_open=False)
             definitions.extend(more)
-        return loaded[place]
+        return part_of(loaded[place], *path) if path else loaded[place]
 
     try:
         call, own = _load(request if isinstance(request, bytes) else Path(request), False, refer)
     except Exception as error:
+        if any(note.startswith(_NO_SUCH_PART) for note in getattr(error, "__notes__", ())):
+            raise
         raise TransportError(f"could not be loaded in its worker: {type(error).__name__}: {error}") from error
     return call, pickling.settle_in_main(own + definitions) if own or definitions else []

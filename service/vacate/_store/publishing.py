@@ -1,0 +1,135 @@
+"""publish_to: make a folder appear at the user's path, whole and at once.
+
+A record beside the path lists what vacate has put there, and nothing else is ever replaced.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import glob
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from vacate_stages.process.descriptors import Private
+
+from .._errors import WorkspaceError
+from .files import from_json, write_json
+
+Listing = dict[str, tuple[int, int]]  # size and modification time, by path within the folder
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class _Record(msgspec.Struct):
+    format: Literal[1]
+    versions: list[Listing]  # two during a change, so that a crash in between leaves either one known
+
+
+def check(path: str) -> None:
+    """Raises WorkspaceError unless a folder can be published there."""
+    target = Path(os.path.realpath(path))
+    try:
+        with _locked(target.parent) if target.parent.is_dir() else contextlib.nullcontext():
+            _refuse_what_is_not_ours(target)
+        above = next(one for one in target.parents if one.exists())
+        if not (above.is_dir() and os.access(above, os.W_OK)):
+            raise PermissionError(f"{above} is no folder that can be written")
+    except OSError as error:
+        raise WorkspaceError(f"publish_to={path!r} cannot be used: {error}. Choose another path.") from None
+
+
+def publish(parts: Mapping[str, Path], path: str) -> None:
+    """`parts` are folders, by their place within the result. Raises OSError, and then the last version stays."""
+    target = Path(os.path.realpath(path))
+    wanted = {os.path.join(place, name): state for place, one in parts.items() for name, state in _listing(one).items()}
+    if not wanted:
+        raise FileNotFoundError("it wrote nothing under vacate.output_dir()")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(target.parent):
+        if (present := _refuse_what_is_not_ours(target)) == wanted:
+            return
+        for abandoned in target.parent.glob(f".{glob.escape(target.name)}.vacate-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        draft = target.with_name(f".{target.name}.vacate-{uuid.uuid4().hex[:12]}")
+        try:
+            for place, folder in parts.items():
+                _copy(folder, draft / place)
+            write_json(_record_of(target), _Record(1, [present, _listing(draft)]))
+            _swap(draft, target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _refuse_what_is_not_ours(target: Path) -> Listing:
+    if not os.path.lexists(target):
+        return {}
+    if not target.is_dir() or os.path.ismount(target):
+        raise FileExistsError(f"{target} is {'a mount point' if target.is_dir() else 'a file'}, and cannot be replaced")
+    record, present = None, _listing(target)
+    with contextlib.suppress(FileNotFoundError):
+        record = from_json(_record_of(target).read_bytes(), _Record)
+    known = [pair for version in (record.versions if record else ()) for pair in version.items()]
+    if foreign := sorted(present.items() - known):
+        raise FileExistsError(f"{target / foreign[0][0]} is not as vacate published it, and would be lost")
+    return present
+
+
+def _record_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.vacate.json")
+
+
+def _listing(folder: Path) -> Listing:
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in (*files, *folders)):
+            if os.path.islink(path):
+                found[os.path.relpath(path, folder)] = 0, 0
+            elif not os.path.isdir(path):
+                found[os.path.relpath(path, folder)] = (status := os.stat(path)).st_size, status.st_mtime_ns
+    return found
+
+
+def _copy(folder: Path, draft: Path) -> None:
+    """Links within the folder are made relative, so that they outlive it."""
+    shutil.copytree(folder, draft, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True)
+    for name in (name for name, state in _listing(folder).items() if state == (0, 0)):
+        if (link := draft / name).is_symlink() and (to := link.readlink()).is_relative_to(folder):
+            link.unlink()
+            link.symlink_to(os.path.relpath(to, (folder / name).parent))
+
+
+def _link_or_copy(source: str, copy: str) -> None:
+    try:
+        os.link(source, copy)
+    except OSError:  # another file system, or one without hard links
+        shutil.copy2(source, copy)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    """Afterwards the draft, if there is one, holds the old version."""
+    if not target.exists():
+        return os.rename(draft, target)
+    exchange = getattr(ctypes.CDLL(None), "renameat2", lambda *_: -1)
+    if exchange(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE):
+        # NFS and some others cannot exchange two folders. There the path is absent for an instant, and never partial.
+        os.rename(target, old := draft.with_name(f"{draft.name}-old"))
+        try:
+            os.rename(draft, target)
+        except OSError:
+            os.rename(old, target)
+            raise
+        os.rename(old, draft)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with contextlib.closing(Private(lambda: os.open(folder, os.O_RDONLY))) as lock:
+        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(lock.fd, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,28 @@
+"""Random generators, whose state must not travel unnoticed: every call would draw the same numbers."""
+
+import importlib
+import sys
+from typing import Any
+
+_GLOBAL = {"random": "_inst", "numpy.random.mtrand": "_rand", "torch": "default_generator", "faker.generator": "random"}
+KINDS = frozenset({"Random", "RandomState", "Generator"})
+
+
+def home_of(value: object) -> str | None:
+    """The module whose global generator this is. `from random import random` binds a method of one."""
+    if type(value).__name__ not in KINDS:
+        return None
+    return next((name for name, own in _GLOBAL.items() if getattr(sys.modules.get(name), own, None) is value), None)
+
+
+def global_one(module: str) -> Any:
+    return getattr(importlib.import_module(module), _GLOBAL[module])
+
+
+def is_private(value: object) -> bool:
+    kind = type(value)
+    return (
+        kind.__name__ in KINDS
+        and kind.__module__.partition(".")[0] in ("random", "numpy", "torch")
+        and not home_of(value)
+    )

@@ -1,0 +1,115 @@
+"""publish_to: a stage's files appear at the user's path, whole, and only after the verdict."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import vacate
+from support import cli, hold, in_background, leases, wait_for, write
+from vacate._store import publishing
+
+
+def produce(text, fails=False):
+    hold("1GiB") if os.environ["CUDA_VISIBLE_DEVICES"] else None
+    write(vacate.output_dir() / text / "rows", text)
+    (vacate.output_dir() / "latest").symlink_to(vacate.output_dir() / text)
+    assert not fails
+    return vacate.output_dir() / text / "rows"
+
+
+stage = vacate.stage(produce, publish_to="data/vectors")
+TARGET = Path("data/vectors")
+
+
+def content(folder=TARGET):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("rows") if "latest" not in path.parts)
+
+
+@pytest.mark.parametrize("call", [stage, stage.options(keep_warm=60), lambda text: vacate.run(stage.bind(text)).value])
+def test_it_appears_only_after_release_and_replaces_the_last_version_whole(gpu, call):
+    call("old")
+    gpu.set(hold_release=1)
+    later = in_background(call, "new")
+    wait_for(lambda: ("produce", "verifying") in leases())
+    assert content() == ["old/rows"]
+    gpu.set(hold_release=0)
+    assert later.result().read_text() == "new" and content() == ["new/rows"]
+    assert sorted(os.listdir(TARGET)) == ["latest", "new"] and os.readlink(TARGET / "latest") == "new"
+    assert sorted(os.listdir("data")) == [".vectors.vacate.json", "vectors"]
+
+
+def test_a_failed_withheld_or_empty_stage_leaves_the_last_good_version_and_resume_publishes(gpu):
+    stage("good")
+    with pytest.raises(AssertionError):
+        stage("bad", fails=True)
+    with pytest.raises(vacate.StageError, match="wrote nothing"):
+        vacate.stage(abs, publish_to=TARGET)(1)
+    with pytest.raises(KeyError), stage.session("bad"):
+        raise KeyError
+    gpu.set(hold_release=1)
+    node = stage.options(release_timeout=0.1).bind("late")
+    with pytest.raises(vacate.MemoryNotReleasedError):
+        vacate.run(node)
+    assert content() == ["good/rows"]
+    gpu.set(hold_release=0)
+    assert vacate.run(node, resume=True).report.status == "reused" and content() == ["late/rows"]
+    folder = TARGET.stat().st_ino
+    vacate.run(node, resume=True)
+    assert TARGET.stat().st_ino == folder  # a sensor sees no change where there is none
+    with stage.session("session"):
+        assert content() == ["late/rows"]
+    assert content() == ["session/rows"]
+
+
+def test_gc_never_touches_it():
+    vacate.run(stage.bind("kept"))
+    vacate.run(vacate.stage(abs).bind(1))
+    assert "removed" in cli("gc", "--older-than", "0").stdout and (TARGET / "latest/rows").read_text() == "kept"
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+@pytest.mark.parametrize("mine", ["mine", "old/rows"])
+def test_it_never_replaces_what_vacate_did_not_publish(ours_first, mine):
+    stage("old") if ours_first else None
+    write(TARGET / mine, "precious")
+    with pytest.raises(vacate.WorkspaceError, match=f"{mine} is not as vacate published it") as raised:
+        stage("new")
+    assert raised.value.report is None or raised.value.report.verdict is None
+    assert (TARGET / mine).read_text() == "precious"
+
+
+def test_a_file_that_comes_while_the_stage_runs_is_kept_too():
+    with pytest.raises(vacate.StageError, match=r"nothing was published.*kept in"):
+        vacate.stage(lambda: (produce("new"), write(TARGET / "mine", "")), publish_to=TARGET)()
+    assert os.listdir(TARGET) == ["mine"]
+
+
+def test_on_another_file_system_and_on_one_that_cannot_exchange_folders(monkeypatch):
+    monkeypatch.setattr(publishing, "_RENAME_EXCHANGE", 1 << 20)  # the kernel refuses it, as NFS does the real one
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        for text in ("old", "new"):
+            stage.options(publish_to=Path(folder, "out"))(text)
+        assert content(Path(folder)) == ["out/new/rows"]
+
+
+def test_a_map_publishes_its_reused_items_files_too():
+    for texts in (["a"], ["b", "a"], ["b", "a"]):
+        vacate.run(stage.map.bind(texts), resume=True)
+        assert content() == [f"{at}/{text}/rows" for at, text in enumerate(texts)]
+
+
+def test_a_command_publishes_only_if_it_succeeds():
+    for text, code in (("good", 0), ("bad", 4)):
+        script = f'echo {text} > "$VACATE_OUTPUT_DIR/rows"; exit {code}'
+        assert cli("exec", "--publish-to", TARGET, "--", "sh", "-c", script).returncode == code
+        assert (TARGET / "rows").read_text() == "good\n"
+    assert "is a file" in cli("exec", "--publish-to", TARGET / "rows", "--", "true").stderr
+
+
+def test_bad_paths_are_refused_at_once():
+    with pytest.raises(ValueError, match="local or mounted"):
+        stage.options(publish_to="s3://bucket/out")
+    with pytest.raises(ValueError, match=r"'produce\[a\]' and stage 'produce\[b\]' both have publish_to"):
+        vacate.run([stage.bind("a"), stage.bind("b")])
