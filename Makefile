@@ -5,15 +5,25 @@ UV := $(BIN)/uv
 PYTEST_FLAGS := -q --timeout 300
 LONG_TESTS := tests/sharing tests/beam/test_beams_own.py tests/test_soak.py tests/test_installed.py
 LONG_TESTS += tests/tft/test_outputs.py tests/tft/test_places.py
+CORE_TESTS := tests/monitors tests/ways tests/stages/test_teardown.py tests/stages/test_like_a_plain_call.py
+CORE_TESTS += tests/service/test_graphs.py tests/service/test_values.py tests/service/test_exec.py
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: bytecode demo test test-long lint test-frameworks test-flink test-tfx test-deploy bench soak campaign
+.PHONY: demo-simulated test-newest test-orchestrators test-image
+
+# On a machine with no GPU, TensorFlow would log that as an error.
+demo demo-simulated: export TF_CPP_MIN_LOG_LEVEL := 3
 
 demo: $(VENV)/ready
-	$(BIN)/vacate run docs/examples/flights.py
+	@$(BIN)/vacate run docs/examples/flights.py
+	@printf '\nTo see the failure that vacate prevents, on a simulated GPU: make demo-simulated\n'
+
+demo-simulated: $(VENV)/ready
+	@$(BIN)/python tests/simgpu/simgpu.py run --release-lag-ms 300 -- $(BIN)/python docs/examples/problem_and_cure.py
 
 # Tests start thousands of Pythons, and where those may not write bytecode, each would compile vacate again.
 bytecode: $(VENV)/ready
@@ -45,6 +55,20 @@ test-frameworks: $(VENV)-frameworks/ready
 	$(VENV)-frameworks/bin/python -m pytest -q tests/frameworks
 	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python -m pytest -q -m gpu tests/gpu
 
+# The core on the newest Python, without TensorFlow.
+test-newest: $(VENV)-newest/ready
+	$(VENV)-newest/bin/python -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
+	$(VENV)-newest/bin/python -m pytest $(PYTEST_FLAGS) -n 3 $(CORE_TESTS)
+
+test-orchestrators: $(VENV)-orchestrators/ready
+	$(VENV)-orchestrators/bin/python -m pytest $(PYTEST_FLAGS) -n 2 tests/orchestrators
+
+# It installs what deploy/Dockerfile installs, which is about 7 GB.
+test-image: $(VENV)/ready
+	$(UV) venv -q --allow-existing --python $(BIN)/python $(VENV)-image
+	$(UV) pip install -q -p $(VENV)-image -c constraints.txt ".[tft,report]" "tensorflow[and-cuda]"
+	IMAGE_VENV=$(abspath $(VENV))-image $(BIN)/pytest $(PYTEST_FLAGS) tests/deploy/test_image.py
+
 test-flink: $(VENV)/ready
 	mvn -q -B -f tests/flink/pom.xml dependency:copy-dependencies -DoutputDirectory=$(abspath $(VENV))/flink
 	FLINK_JARS=$(abspath $(VENV))/flink $(BIN)/pytest $(PYTEST_FLAGS) tests/flink
@@ -72,6 +96,17 @@ $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt uv
 	$(UV) pip install -q -p $(VENV) --compile-bytecode -c constraints.txt -e ".[examples]" --group dev
+	touch $@
+
+$(VENV)-orchestrators/ready: $(VENV)/ready tests/orchestrators/constraints.txt
+	$(UV) venv -q --clear --python $(BIN)/python $(@D)
+	$(UV) pip install -q -p $(@D) --compile-bytecode -c tests/orchestrators/constraints.txt -e . --group orchestrators
+	touch $@
+
+$(VENV)-newest/ready: $(VENV)/ready
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.13
+	$(UV) pip install -q -p $(@D) --compile-bytecode -c constraints.txt -e ".[beam]" hypothesis ipykernel pandas pexpect \
+		pydantic pytest-cov pytest-timeout pytest-xdist scikit-learn
 	touch $@
 
 # PyPI's PyTorch brings gigabytes of CUDA libraries; conda-forge has a CPU build.

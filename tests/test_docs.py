@@ -54,7 +54,10 @@ def blocks(page, language="python"):
     return [textwrap.dedent(block) for block in found]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+# The tutorial needs a real model, and runs in tests/frameworks.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.stem != "tutorial"], ids=lambda page: page.name
+)
 def test_a_pages_code_runs_and_prints(page):
     assert python("\n".join(blocks(page))).strip()
 
@@ -69,6 +72,21 @@ def test_the_walk_from_nothing_to_a_failing_regression(gpu, pytester, monkeypatc
     pytester.runpytest_subprocess("--vacate-require-gpu", "--junitxml=junit.xml").assert_outcomes(passed=1)
     monkeypatch.setenv("CARELESS", "1")
     pytester.runpytest_subprocess().stdout.fnmatch_lines(["Host memory baseline * exceeded*", "*1 failed*"])
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    files = [path for root in ("service", "stages", "monitors") for path in (ROOT / root).rglob("*.py")]
+    source = re.sub(r'"\n +f?"', "", "".join(path.read_text() for path in files))
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    quotes = [quote for row in rows for quote in re.findall("`(.*?)`", row)]
+    assert len(quotes) > 20 and [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_simulated_demo_shows_the_failure_and_its_cure_and_no_noise(gpu):
+    command = [sys.executable, ROOT / "docs/examples/problem_and_cure.py"]
+    done = subprocess.run(command, env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}, capture_output=True, text=True)
+    assert re.search(r"(?s)ran out of GPU memory.*Preprocessing is released.*got its 4 GiB", done.stdout), done.stderr
+    assert done.stderr == ""
 
 
 def test_the_make_recipe_marks_only_a_released_step(gpu):
@@ -115,6 +133,7 @@ def test_the_public_surface_is_pinned_and_documented():
     assert sorted(name for name in dir(vacate.Stage) if name[0] != "_") == [
         "aio",
         "bind",
+        "local",
         "map",
         "options",
         "session",

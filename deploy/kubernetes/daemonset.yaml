@@ -13,6 +13,7 @@ spec:
       hostPID: true # so that NVML lists every process on the node, and they can be named
       runtimeClassName: nvidia
       automountServiceAccountToken: false
+      # From GPU Operator 26.7, add nvidia.com/gpu.deploy.client: "true", and it stops this pod for driver upgrades.
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

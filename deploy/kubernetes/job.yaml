@@ -9,6 +9,8 @@ spec:
       restartPolicy: Never
       runtimeClassName: nvidia
       automountServiceAccountToken: false
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
       containers:
         - name: pipeline

@@ -92,8 +92,11 @@ class Sampler:
         for gpu in self.gpus if len(self.tree) > 1 else ():
             self.inquiry.sign_children(gpu, self.tree, self._worker)
 
-    def sample_last(self, loaded_cuda: bool, contexts: Collection[str]) -> None:
-        """Sample just before the worker leaves. `contexts` are the UUIDs, with no prefix, of its CUDA contexts."""
+    def sample_last(self, loaded_cuda: bool, contexts: Collection[str], *, is_being_ended: bool) -> None:
+        """Sample just before the worker leaves. `contexts` are the UUIDs, with no prefix, of its CUDA contexts.
+
+        One that `is_being_ended` may have lost those by the time of the reading.
+        """
         first = not self.tree
         self.host.sample(tree := self._scan())
         self._add(self.escapes.look(tree, contexts, uses_own=self._uses_own, last=True))
@@ -105,7 +108,7 @@ class Sampler:
             self._sample_gpus(urgent=True)
         alone = not self._has_had_children(self.tree)
         for gpu in self.gpus:
-            if gpu.cuda_uuid[4:] in contexts:
+            if gpu.cuda_uuid[4:] in contexts and not is_being_ended and self._worker in self._pids:
                 gpu.facts.level_with_context = gpu.last.unowned
             for worker in (process for process in self.tree if process.pid == self._worker and loaded_cuda):
                 self.inquiry.hear_last_words(gpu, worker, alone=alone)

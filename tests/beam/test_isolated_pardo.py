@@ -286,7 +286,7 @@ def test_type_checks_fire_and_name_the_users_label():
     def lying(number: int) -> str:
         return number
 
-    with pytest.raises(beam.typehints.TypeCheckError, match=r"within ParDo\(Mine\): .*\[while running 'Mine'\]$"):
+    with pytest.raises(beam.typehints.TypeCheckError, match=r"within ParDo\(Mine\): .*\[while running 'Mine'\]\n"):
         run(lambda pipeline: pipeline | beam.Create([1]) | "Mine" >> IsolatedMap(lying), "--runtime_type_check")
     with pytest.raises(beam.typehints.TypeCheckError, match="transform 'Mine' requires"):
         run(lambda pipeline: pipeline | beam.Create(["a"]) | "Mine" >> IsolatedMap(lying))

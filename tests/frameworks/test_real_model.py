@@ -1,12 +1,13 @@
 """A real model from Hugging Face, on the CPU."""
 
+import re
 import subprocess
 import sys
 
 import torch
 
 import vacate
-from support import ROOT
+from support import ROOT, python
 
 
 def test_the_example_embeds_pythons_reference_and_finds_answers_in_it(gpu):
@@ -27,3 +28,13 @@ def test_a_module_stays_in_a_session_and_its_tensors_come_back():
     with vacate.stage(make).session() as model:
         assert torch.equal(model(rows), make()(rows)) and torch.equal(model.state_dict()["bias"], make().bias)
     assert [one.tolist() for one in vacate.stage(torch.neg).map(rows)] == [[-1, -1]] * 3
+
+
+def test_the_tutorial_runs_and_its_graph_is_then_reused(gpu):
+    code = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text()))
+    first = python(code).splitlines()
+    assert first[0].startswith("(1, 384) released") and "decorator" in first[3].partition("?")[2].lower()
+    assert first[-1] == "[('embed', 'succeeded'), ('train', 'succeeded')] (8, 384)"
+    graph_alone = re.sub(r"(?m)^(result|vectors|print\((result|len)|for question|    print\(question).*", "", code)
+    changed = python(graph_alone.replace("KMeans(8", "KMeans(9"))
+    assert changed == "[('embed', 'reused'), ('train', 'succeeded')] (9, 384)\n"

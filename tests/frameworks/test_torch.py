@@ -11,7 +11,7 @@ import torch
 import simgpu
 import vacate
 from simgpu import GiB, MiB
-from support import wait_for
+from support import alive, cli, free_port, notes, wait_for, write
 
 
 def test_tensors_parameters_and_modules_come_back_usable_on_the_cpu():
@@ -104,3 +104,23 @@ def test_with_two_gpus_the_cap_changes_no_current_device_and_makes_no_context_of
 
     machine(gpus=2)
     assert vacate.stage(use_the_first, gpus=2, gpu_memory="4GiB")() == (0, {0: 3.5 / 16}, 0)
+
+
+TRAINER = """
+    import os, torch, torch.distributed as dist, support
+    dist.init_process_group("gloo")
+    support.note("pids", support.hold("1GiB"))
+    dist.all_reduce(total := torch.ones(1))
+    if dist.get_rank() == 0:
+        torch.save(total, os.path.join(os.environ["VACATE_OUTPUT_DIR"], "model.pt"))
+"""
+
+
+def test_torchrun_under_exec_publishes_once_every_rank_is_gone(gpu):
+    gpu.set(release_lag_ms=300)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*torchrun, f"--master-port={free_port()}", write("train.py", TRAINER)]
+    done = cli("exec", "--publish-to", "model", "--env", "GLOO_SOCKET_IFNAME=lo", "--", *command)
+    assert done.returncode == 0, done.stderr
+    assert gpu.used() == 0 and [alive(int(pid)) for pid in notes("pids")] == [False, False]
+    assert torch.load("model/model.pt").item() == 2

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import vacate
 from simgpu import GiB
-from support import CONTEXT, NASTY, VACATE, Gate, cli, get, hold, in_background, wait_for
+from support import CONTEXT, NASTY, VACATE, Gate, cli, get, hold, in_background, python, wait_for
 
 
 def scrape(url):
@@ -147,3 +147,26 @@ def test_every_route_answers_a_head_request_with_no_body(gpu, serve):
             client.sendall(f"HEAD {route} HTTP/1.0\r\n\r\n".encode())
             head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
         assert (head.split()[1], body) == (b"200", b"")
+
+
+def test_mig_instances_that_the_service_may_not_see_raise_no_alert_and_are_shown_once_it_may(machine, serve):
+    rig = machine(gpus=2, mig=True, hide_instances=1)
+    url = serve()
+    assert get(f"{url}/healthz")[0] == 200 and "MIG is on" in cli("status").stdout
+    assert not [name for name, *_ in scrape(url) if name == "vacate_gpu_used_bytes"]
+    rig.set(hide_instances=0)
+    wait_for(lambda: len([name for name, *_ in scrape(url) if name == "vacate_gpu_used_bytes"]) == 2)
+
+
+@pytest.mark.parametrize(("cheap_seconds", "lets_go"), [(60, True), (0, False)])
+def test_the_service_lets_go_of_the_driver_between_looks_unless_attaching_is_slow(gpu, cheap_seconds, lets_go):
+    script = f"""
+        import pynvml, time, threading
+        from vacate._node import server
+        from vacate_monitors import drivers
+        server._CHEAP_SECONDS, pauses = {cheap_seconds}, threading.Semaphore(0)
+        time.sleep = lambda _: (print(pynvml._nvmlLib_refcount == 0), pauses.release(), threading.Event().wait())
+        server.Server("127.0.0.1", 0, drivers.system())
+        pauses.acquire()
+    """
+    assert python(script) == f"{lets_go}\n"

@@ -195,7 +195,7 @@ def test_gc_frees_old_attempts_and_keeps_running_ones_and_what_is_referred_to(ga
     make, point = vacate.stage(produce), vacate.stage(lambda made: made[1], name="point")
     kept_path = vacate.run(point.bind(make.bind())).value
     old_path = vacate.run(make.bind(1 << 20)).value[1]
-    latest = make.bind(10)
+    latest = make.bind(1 << 20)
     vacate.run(latest)
     running = in_background(vacate.run, vacate.stage(lambda: [produce(), gate.pass_through()][0]).bind())
     gate.news()

@@ -180,3 +180,24 @@ def test_a_learned_budget_stays_the_same_for_fifty_runs_and_grows_when_tensorflo
     assert reports[1].gpu_peak_bytes > reports[0].gpu_peak_bytes
     assert len({one.gpu_budget_bytes for one in reports[1:]}) == 1 and not reports[-1].gpu_budgets_outgrown
     assert stage.with_report(30).report.gpu_budgets_outgrown == (reports[1].gpu_budget_bytes,)
+
+
+def test_a_stage_whose_tensorflow_cannot_load_a_library_gets_a_warning_that_names_it(gpu, tmp_path, recwarn):
+    (tmp_path / "lib").mkdir()
+    for library in simgpu.build().glob("lib*"):
+        if "cusolver" not in library.name:
+            (tmp_path / "lib" / library.name).symlink_to(library)
+
+    @vacate.stage
+    def devices():
+        import tensorflow as tf
+
+        return len(tf.config.list_physical_devices("GPU"))
+
+    assert (devices(), devices.options(gpus=0)()) == (1, 0) and "runs on the CPU" not in "".join(
+        str(one.message) for one in recwarn
+    )
+    with pytest.warns(
+        RuntimeWarning, match=r"given a GPU, but TensorFlow runs on the CPU, since it could not load libcusolver\."
+    ):
+        assert devices.options(env={"LD_LIBRARY_PATH": str(tmp_path / "lib")})() == 0

@@ -288,3 +288,40 @@ def test_each_component_learns_a_budget_of_its_own(gpu):
         seen.append(json.loads(Path("seen").read_text()))
     assert seen[0]["its caps"] == seen[0]["my caps"] == ""
     assert [int(seen[1][name].split(":")[1]) >> 20 for name in ("its caps", "my caps")] == [1584, 256]
+
+
+ONE_NODE = """
+    import sys
+    from google.protobuf import json_format
+    from tfx.orchestration import metadata
+    from tfx.orchestration.local import runner_utils
+    from tfx.orchestration.portable import launcher, runtime_parameter_utils
+    from tfx.proto.orchestration import pipeline_pb2
+    sys.path.append({tests!r})
+    compiled = json_format.Parse(open("pipeline.json").read(), pipeline_pb2.Pipeline())
+    runtime_parameter_utils.substitute_runtime_parameter(compiled, {{"pipeline-run-id": "one"}})
+    node, config = compiled.nodes[{at}].pipeline_node, runner_utils.extract_local_deployment_config(compiled)
+    launcher.Launcher(
+        node,
+        metadata.Metadata(metadata.sqlite_metadata_connection_config("metadata.db")),
+        compiled.pipeline_info,
+        compiled.runtime_spec,
+        runner_utils.extract_executor_spec(config, node.node_info.id),
+    ).launch()
+"""
+
+
+def test_each_node_of_a_compiled_pipeline_runs_isolated_in_a_fresh_process_with_its_options(gpu):
+    from google.protobuf import json_format
+    from tfx.dsl.compiler.compiler import Compiler
+
+    producer, consumer = pair()
+    isolate(producer, gpu_memory="3GiB", env={"TOKEN": "hunter2"})
+    pipeline = isolate(pipeline_of(producer, consumer), gpu_memory="2GiB")
+    write("pipeline.json", json_format.MessageToJson(Compiler().compile(pipeline)))
+    for at in range(2):
+        python(ONE_NODE.format(at=at, tests=str(Path(__file__).parent)))
+    seen = json.loads(Path("seen").read_text())
+    assert [int(seen[name].split(":")[1]) for name in ("its caps", "my caps")] == [3 * GiB, 2 * GiB]
+    assert [one.custom_properties["vacate_verdict"].string_value for one in stored()] == ["released"] * 2
+    assert b"hunter2" not in Path("metadata.db").read_bytes()

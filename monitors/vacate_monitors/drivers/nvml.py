@@ -11,7 +11,7 @@ import pynvml
 
 from .. import processes
 from . import deadline
-from .readings import Device, Inventory, Reading
+from .readings import NO_MIG_INSTANCE, Device, Inventory, Reading
 
 ATTACH_SECONDS = 20.0  # without persistence mode, attaching a GPU takes seconds
 QUERY_SECONDS = 5.0
@@ -155,7 +155,7 @@ def _devices_of_board(index: int) -> list[tuple[Device, Any]]:
     mig = _ask_optional(pynvml.nvmlDeviceGetMigMode, handle)
     if not mig or mig[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [(board, handle)]
-    unusable = dataclasses.replace(board, problem="MIG is on, with no instance to use")
+    unusable = dataclasses.replace(board, problem=NO_MIG_INSTANCE)
     return _mig_instances(board, handle) or [(unusable, handle)]
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+NO_MIG_INSTANCE = "MIG is on, with no instance to use"  # it has none, or they are other containers'
+
 
 @dataclass(frozen=True)
 class Device:

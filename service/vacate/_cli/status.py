@@ -46,6 +46,8 @@ def _show(status: dict[str, Any]) -> None:
     for gpu in status["gpus"]:
         use = f"{format_size(gpu['used_bytes'])} of {format_size(gpu['capacity_bytes'])}"
         print(f"{gpu['label']}, {plain(gpu['name'])}: {use} in use")
+        if gpu["problem"] and not status["problem"]:
+            print(f"  {plain(gpu['problem'])}.")
         if gpu["leases"]:
             rows = ([*_request(one), format_size(one["use_bytes"]), one["state"]] for one in gpu["leases"])
             terminal.print_table(("stage", "owner", "for", "budget", "use", "state"), rows)

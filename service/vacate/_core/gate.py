@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict
-from vacate_stages.transport import values
+from vacate_stages.transport import exceptions, values
 
 from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
 from .._options import Options
@@ -118,7 +118,7 @@ class Gate:
         unreleased = None if judgement.clear else _describe(report, judgement)
         if error is not None:
             if unreleased:
-                error.add_note(unreleased)
+                exceptions.add_note(error, unreleased, first=True)
             return _refused(report, Status.FAILED, error, unreleased)
         if sealed is None:
             if self.lets_through(judgement):

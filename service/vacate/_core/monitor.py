@@ -83,7 +83,7 @@ class Monitor:
         self._wake.set()
         with self._looking:
             self._baseline.expect_siblings()
-            self.sampler.sample_last(leaving.loaded_cuda, leaving.contexts)
+            self.sampler.sample_last(leaving.loaded_cuda, leaving.contexts, is_being_ended=self.stopped_at is not None)
             self._saw_the_end = True
             # A worker that never touched a GPU has changed nothing that the lease file says.
             self._review(tell_others=any(watch.facts.may_use_gpu for watch in self.sampler.gpus), urgent=True)

@@ -39,7 +39,7 @@ def learn(spec: StageSpec, imported: frozenset[str]) -> None:
 def prepare_for_next(spec: StageSpec, found: frozenset[str] | None, library: str) -> None:
     """A worker is importing a slow library. Its next call's template does so at the same time, not afterwards."""
     if found is not None and spec.options.preload is None and spec.kind == "call" and libraries.is_installed(library):
-        launcher.warm_up(modules_for(spec, found | {library}), spec.options.environment())
+        launcher.warm_up(modules_for(spec, found | {library}), spec.options.environment(), makes_room=True)
 
 
 def warm_up(specs: list[StageSpec]) -> None:

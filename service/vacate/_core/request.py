@@ -19,6 +19,7 @@ from .spec import StageSpec
 Call = tuple[Any, Sequence[Any], Mapping[str, Any]]
 
 _MOST_STATES = 1000
+_told_of_trials: set[str] = set()  # stages, since each is told once
 _generator_states: collections.Counter[tuple[str, str, bytes]] = collections.Counter()
 
 
@@ -78,7 +79,20 @@ def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **ho
         raise StageError(f"{dataclasses.replace(spec, item=item).who} {error}.") from error.__cause__
     for name, generator in written.pickler.generators.items():
         _mind_repetition(spec, name, generator)
+    if spec.name not in _told_of_trials and any(map(_is_a_trial, written.pickler.definitions)):
+        _told_of_trials.add(spec.name)
+        log.warning(
+            "vacate: %s gets a copy of an Optuna trial, so the study never hears of what it suggests or reports. "
+            "Ask the trial for its values outside the stage, and pass those.",
+            spec.who,
+        )
     return written
+
+
+def _is_a_trial(definition: Any) -> bool:
+    return (
+        isinstance(definition, type) and definition.__name__ == "Trial" and definition.__module__.startswith("optuna")
+    )
 
 
 def _mind_repetition(spec: StageSpec, name: str, generator: Any) -> None:

@@ -6,7 +6,7 @@ import hashlib
 import marshal
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ class Keys:
         self._given_out: collections.Counter[str] = collections.Counter()
         sources.forget_locations()
 
-    def of(self, step: Step, upstream: list[str], subjects: list[str]) -> Key:
+    def of(self, step: Step, upstream: list[str], subjects: Sequence[str] = ()) -> Key:
         """`upstream` names the attempt behind each of the step's inputs, and `subjects` are those of their keys."""
         spec, args, kwargs, _ = step.call
         function, options = spec.function, spec.options
@@ -92,7 +92,7 @@ class Keys:
         ]
         names = [(name, file if os.path.isfile(file) and not is_library_path(file) else "") for name, file in names]
         subject = _hash(
-            [step.name, names, data.digest, parts["env"], parts["version"], subjects, self._given_out[alike]]
+            [step.name, names, data.digest, parts["env"], parts["version"], [*subjects], self._given_out[alike]]
         )
         return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}), None, subject)
 

@@ -20,6 +20,7 @@ from . import metrics, status
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _STALE_AFTER = 3.0
+_CHEAP_SECONDS, _HOLD_SECONDS = 0.25, 60.0
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -39,13 +40,21 @@ class Server(ThreadingWSGIServer):
         self._answered.wait(_STALE_AFTER)
 
     def _keep_looking(self, driver: Driver) -> None:
+        hold_until = 0.0
         while True:
+            began = time.monotonic()
             try:
                 seen = status.look(driver)
             except Exception as error:  # one bad look must not leave the service blind for good
                 seen = status.Look(Inventory(problem=f"the driver could not be read: {error!r}"), [])
             self._latest = time.monotonic(), seen
             self._answered.set()
+            # An open NVML keeps the driver from being unloaded. But without persistence mode, attaching takes seconds.
+            if time.monotonic() - began > _CHEAP_SECONDS:
+                hold_until = time.monotonic() + _HOLD_SECONDS
+            if time.monotonic() >= hold_until:
+                with contextlib.suppress(Exception):
+                    driver.close()
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _status(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from vacate_monitors import processes
 from vacate_monitors.attribution import total
 from vacate_monitors.drivers import Driver
-from vacate_monitors.drivers.readings import Device, Inventory, Reading
+from vacate_monitors.drivers.readings import NO_MIG_INSTANCE, Device, Inventory, Reading
 from vacate_monitors.verdict import TOLERANCE, Verdict
 
 from .._leases import history
@@ -40,7 +40,7 @@ class Look:
         failed = (
             f"{one.device.label}: {one.reading.error}"
             for one in self.devices
-            if one.reading.error and not one.reading.torn
+            if one.reading.error and not one.reading.torn and one.reading.error != NO_MIG_INSTANCE
         )
         return self.inventory.problem or next(failed, None)
 

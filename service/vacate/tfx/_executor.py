@@ -5,10 +5,12 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from tfx.dsl.components.base import base_executor
 from tfx.dsl.io import fileio
+from tfx.utils import import_utils
 
 from vacate_stages.frameworks import beam as embedded
 
@@ -18,6 +20,7 @@ from .._core.spec import StageSpec
 from .._errors import StageError
 from .._options import Options
 from .._report import Report
+from .._store.files import from_json
 from .._store.journal import Journal
 from .._store.workspace import Workspace
 from . import _launchers
@@ -39,15 +42,23 @@ class Plan:
         options = Options().changed(given)
         return dataclasses.replace(options, preload=("tfx", *(options.preload or ())))
 
-    def spec(self, node: str, pipeline: str = "") -> StageSpec:
-        options = self.options()
-        return StageSpec(_execute, options.name or node, options, code=(pipeline, node, self.executor))
-
-    def workspace(self) -> Path:
-        return Path((self.inherited | self.own).get("workspace", ".vacate")).absolute()
+    def settled(self) -> "Settings":
+        return Settings(1, self.options(), str((self.inherited | self.own).get("workspace", ".vacate")))
 
 
-compiled: dict[tuple[str, ...], Plan] = {}  # by the names of the pipeline, the node and the real executor
+class Settings(msgspec.Struct):
+    """What travels in a compiled pipeline."""
+
+    format: Literal[1]
+    options: Options
+    workspace: str
+
+    def spec(self, executor: type, node: str, pipeline: str = "") -> StageSpec:
+        return StageSpec(_execute, self.options.name or node, self.options, code=(pipeline, node, executor))
+
+
+# Those of a notebook cannot be imported. They go by the names of the pipeline, the node and the class.
+classes: dict[tuple[str, ...], type] = {}
 
 
 def without_our_flag(flags: Iterable[str] | None) -> list[str]:
@@ -62,20 +73,16 @@ class IsolatedExecutor(base_executor.BaseExecutor):  # type: ignore[misc]
 
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> Any:
         launch = _launchers.current(self._context)
-        named = (flag.removeprefix(FLAG) for flag in self._context.extra_flags or () if flag.startswith(FLAG))
-        plan = self.plan or compiled.get((launch.pipeline, launch.node, *named))
-        if plan is None:
-            raise StageError(
-                f"{launch.node} was isolated in another process, and its options are unknown here. Call "
-                "vacate.tfx.isolate in the process that runs the pipeline, with LocalDagRunner or BeamDagRunner."
-            )
-        options, journal = plan.options(), _journal(plan.workspace(), launch.pipeline, launch.run)
+        executor, settings = (self.plan.executor, self.plan.settled()) if self.plan else self._compiled(launch)
+        options, journal = settings.options, _journal(Path(settings.workspace).absolute(), launch.pipeline, launch.run)
         self._context.extra_flags = without_our_flag(self._context.extra_flags)
 
         folders = [one.uri for artifacts in output_dict.values() for one in artifacts if options.retries]
         fresh = [folder for folder in folders if fileio.isdir(folder) and not fileio.listdir(folder)]
-        arguments = plan.executor, self._context, input_dict, output_dict, exec_properties, fresh
-        finished = direct.call(plan.spec(launch.node, launch.pipeline), arguments, {}, _Artifacts(output_dict))
+        arguments = executor, self._context, input_dict, output_dict, exec_properties, fresh
+        finished = direct.call(
+            settings.spec(executor, launch.node, launch.pipeline), arguments, {}, _Artifacts(output_dict)
+        )
         journal.keep_by_name(launch.node, launch.upstream, finished.outcome.report, finished.outcome.timeline)
         launch.record(finished.outcome.report)
         returned, outputs, properties = finished.result().value
@@ -87,6 +94,14 @@ class IsolatedExecutor(base_executor.BaseExecutor):  # type: ignore[misc]
                 artifacts[position] = ours
             output_dict.setdefault(key, [])[:] = artifacts
         return returned
+
+    def _compiled(self, launch: _launchers.Launch) -> tuple[type, Settings]:
+        settings = from_json(_launchers.attached_to(self._context).encode(), Settings)
+        paths = [flag.removeprefix(FLAG) for flag in self._context.extra_flags or () if flag.startswith(FLAG)]
+        if settings is None or not paths:
+            raise StageError(f"{launch.node} was compiled by another release of vacate. Compile the pipeline again.")
+        known = classes.get((launch.pipeline, launch.node, paths[0]))
+        return known or import_utils.import_class_by_path(paths[0]), settings
 
 
 @functools.lru_cache(maxsize=64)

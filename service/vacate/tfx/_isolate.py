@@ -1,7 +1,7 @@
 """Put our executor in place of a component's own.
 
 TFX's runners import executors again by class path, and its cache key covers the whole executor
-spec. So the spec names only our class and the real executor, and the options stay in this process.
+spec. So the spec names only our class and the real executor, and the options go beside it in the compiled node.
 """
 
 import copy
@@ -16,6 +16,7 @@ from tfx.orchestration import pipeline
 
 from .._core import preloads
 from .._options import StageOptions
+from .._store.files import to_json
 from . import _executor, _launchers
 from ._executor import IsolatedExecutor, Plan
 
@@ -39,7 +40,7 @@ def isolate(
         plan.options()  # so that a bad option is refused before anything has changed
     for component, plan in plans:
         component.executor_spec = _spec_for(component.executor_spec, plan)
-    preloads.warm_up([plan.spec(component.id) for component, plan in plans[:1]])
+    preloads.warm_up([plan.settled().spec(plan.executor, component.id) for component, plan in plans[:1]])
     return pipeline_or_component
 
 
@@ -87,7 +88,8 @@ class _Isolating:
 
     def encode(self, component_spec: Any = None) -> Any:
         plan = self.executor_class.plan
-        _executor.compiled[(*_launchers.node_being_compiled(), plan.class_path)] = plan
+        names = _launchers.attach_to_compiled_node(to_json(plan.settled()))
+        _executor.classes[(*names, plan.class_path)] = plan.executor
         return super().encode(component_spec)  # type: ignore[misc]
 
     def __deepcopy__(self, _: object) -> Any:

@@ -28,12 +28,17 @@ def _frame_of(*kinds: type) -> dict[str, Any]:
         if isinstance(frame.f_locals.get("self"), kinds):
             return frame.f_locals
     raise StageError(
-        "an isolated component can run only under TFX 1.21's LocalDagRunner, BeamDagRunner or InteractiveContext"
+        "an isolated component needs a launcher of TFX 1.21, which Vertex AI (KubeflowV2DagRunner) does not use"
     )
 
 
-def node_being_compiled() -> tuple[str, str]:
+def attach_to_compiled_node(text: str) -> tuple[str, str]:
+    """Gives the names of the pipeline and the node that are being compiled.
+
+    The text goes into a field that TFX no longer uses, which is neither in its cache key nor in ML Metadata.
+    """
     names = _frame_of(compiler.Compiler)
+    names["node"].executor.python_class_executor_spec.class_path = text
     return names["pipeline_ctx"].pipeline_info.pipeline_name, names["tfx_node"].id
 
 
@@ -67,6 +72,11 @@ class Launch:
     def _new_context(self, store: Any) -> Any:
         kind = store.put_context_type(metadata_store_pb2.ContextType(name=_CONTEXT_TYPE))
         return metadata_store_pb2.Context(type_id=kind, name=f"execution {self.execution_id}")
+
+
+def attached_to(context: Any) -> str:
+    node = context.pipeline_node
+    return node.executor.python_class_executor_spec.class_path if node else ""
 
 
 def current(context: Any) -> Launch:

@@ -28,6 +28,9 @@ class Framework:
         if any(cap.allowance > LEAST_ALLOWANCE for cap in caps):
             self.configure(os.environ, caps)
 
+    def watch_start(self, module: ModuleType) -> None:
+        """Called once `capped_module` is imported, in a stage that has a GPU. It must not initialise CUDA."""
+
     def is_out_of_memory(self, kinds: Collection[str], text: str) -> bool:
         """`kinds` names the error's class and its bases, each as package.Class."""
         return False

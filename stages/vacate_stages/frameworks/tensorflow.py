@@ -22,6 +22,7 @@ _OUT_OF_MEMORY = re.compile(
     r"OOM when allocating|failed to allocate memory|[Oo]ut of memory|OUT_OF_MEMORY|Dst tensor is not initialized"
 )
 _REQUEST = re.compile(r"allocating tensor with shape ?\[([\d,]*)\] and type (\w+) on \S*(GPU:\d+)")
+_LIBRARIES = ("cudart", "cublas", "cublasLt", "cufft", "cusolver", "cusparse", "cudnn")
 _SAVE_IT = "Save it under vacate.output_dir() and return the path"
 
 
@@ -38,6 +39,18 @@ class TensorFlow(Framework):
             warnings.warn("vacate cannot cap this TensorFlow; only the watchdog enforces gpu_memory", stacklevel=1)
         else:
             module.Context._compute_gpu_options = lambda context: _capped(compute(context))
+
+    def watch_start(self, module: ModuleType) -> None:
+        if (find_devices := getattr(module.Context, "_initialize_physical_devices", None)) is None:
+            return
+
+        def find_and_check(context: Any, *args: Any, **kwargs: Any) -> None:
+            is_first = context._physical_devices is None
+            find_devices(context, *args, **kwargs)
+            if is_first and not any(one.device_type == "GPU" for one in context._physical_devices):
+                _warn_of_missing_libraries()
+
+        module.Context._initialize_physical_devices = find_and_check
 
     def is_out_of_memory(self, kinds: Collection[str], text: str) -> bool:
         # ResourceExhaustedError alone is not enough: a full disk raises it too.
@@ -78,6 +91,24 @@ class TensorFlow(Framework):
         if isinstance(value, tf.RaggedTensor):
             return tf.compat.v1.ragged.RaggedTensorValue(self.to_host(value.values), value.row_splits.numpy())
         return NotImplemented
+
+
+def _warn_of_missing_libraries() -> None:
+    """TensorFlow goes on with the CPU, and says so only in a line that TF_CPP_MIN_LOG_LEVEL usually hides."""
+    is_for_gpus = sys.modules["tensorflow.python.platform.build_info"].build_info.get("is_cuda_build")
+    if not is_for_gpus or os.environ.get("CUDA_VISIBLE_DEVICES", "") in ("", "-1"):
+        return
+    with open("/proc/self/maps", errors="replace") as maps:
+        loaded = maps.read()
+    missing = [f"lib{name}" for name in _LIBRARIES if f"/lib{name}.so" not in loaded]
+    cause = f"it could not load {', '.join(missing)}" if missing else "it found no device that it can use"
+    warnings.warn(
+        f"vacate: this stage was given a GPU, but TensorFlow runs on the CPU, since {cause}. Install "
+        "tensorflow[and-cuda], and add the folder of each missing library to LD_LIBRARY_PATH "
+        "(TensorFlow 2.21 overlooks site-packages/nvidia/cusolver/lib). For the CPU, give the stage gpus=0.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _capped(options: Any) -> Any:

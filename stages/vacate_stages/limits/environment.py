@@ -60,6 +60,8 @@ def install() -> None:
     confinement.install()
     if LEASE in os.environ:
         answering.install()
+    if LEASE in os.environ and os.environ.get(DEVICES):
+        hook.after_import({one.capped_module: one.watch_start for one in FRAMEWORKS if one.capped_module})
     if shortage.can_get_more():
         shortage.install()
     if CAPS in os.environ:

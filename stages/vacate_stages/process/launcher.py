@@ -194,10 +194,10 @@ def template_pids() -> set[int]:
         return {process.pid for process in (*_pool.leaving, *(template.process for template in _pool.templates))}
 
 
-def warm_up(modules: Iterable[str], env: Mapping[str, str]) -> None:
-    """Start a template that will be needed soon, if there is room for it."""
+def warm_up(modules: Iterable[str], env: Mapping[str, str], *, makes_room: bool = False) -> None:
+    """Start a template that will be needed soon, if there is room for it or it `makes_room`."""
     with _pool.lock, contextlib.suppress(OSError):
-        if len(_pool.templates) < MAX_TEMPLATES:
+        if makes_room or len(_pool.templates) < MAX_TEMPLATES:
             _pool.choose(modules, env, detached=True)
 
 

@@ -64,7 +64,7 @@ def _fill(error: BaseException, state: tuple[tuple[Any, ...], dict[str, Any]]) -
             vars(error)[name] = value
 
 
-def add_note(error: BaseException, note: str) -> None:
+def add_note(error: BaseException, note: str, *, first: bool = False) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(notes, list) and note not in notes:
-        notes.append(note)
+        notes.insert(0 if first else len(notes), note)
