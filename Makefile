@@ -17,6 +17,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # On a machine with no GPU, TensorFlow would log that as an error.
 demo demo-simulated: export TF_CPP_MIN_LOG_LEVEL := 3
+demo-simulated: export TF_ENABLE_ONEDNN_OPTS := 0
 
 demo: $(VENV)/ready
 	@$(BIN)/vacate run docs/examples/flights.py

@@ -84,7 +84,8 @@ def test_troubleshooting_quotes_messages_that_exist():
 
 def test_the_simulated_demo_shows_the_failure_and_its_cure_and_no_noise(gpu):
     command = [sys.executable, ROOT / "docs/examples/problem_and_cure.py"]
-    done = subprocess.run(command, env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}, capture_output=True, text=True)
+    quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}  # as `make demo-simulated` sets them
+    done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
     assert re.search(r"(?s)ran out of GPU memory.*Preprocessing is released.*got its 4 GiB", done.stdout), done.stderr
     assert done.stderr == ""
 
