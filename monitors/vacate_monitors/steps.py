@@ -54,7 +54,7 @@ class Account(msgspec.Struct):
     # `levels`: some of our memory was never told from strangers', so this account proves nothing.
     basis: Literal["listed", "said", "levels"] = "listed"
     debts: list[int] = []
-    broken: list[int] = []  # debts of which most came back as the process died, so that no whole fall can be theirs
+    broken: list[int] = []  # debts that were mostly paid at the death, so no later fall has their size
     doubts: list[int] = []  # rises just as a process of ours ended, which may be its or a stranger's
     falls: list[Move] = []  # those that nothing explains, since the oldest debt
     rises: list[Move] = []  # strangers', which have not been seen to fall again
@@ -133,7 +133,7 @@ class Account(msgspec.Struct):
         self.expected = [*self.expected, *amounts][-_MOST_COMBINED:]
 
     def needs_signature(self, size: int, *, listed: bool) -> bool:
-        """Whether strangers could well free just as much as a worker of that size: they move, or are its twins."""
+        """Whether strangers could well free just as much as a worker of that size: they move, or have its size."""
         theirs = self.level - (0 if listed else size)
         moved = self.moved_at is not None if listed else bool(self.habits) or abs(theirs - self.start) > TOLERANCE
         return theirs >= size - TOLERANCE and (
@@ -144,7 +144,7 @@ class Account(msgspec.Struct):
         return any(abs(amount - size) <= self._band for amount, _ in self._others())
 
     def signatures(self, size: int) -> list[int]:
-        """What a process of that size could add to it, so that its fall is unlike any that a stranger is due."""
+        """What a process of that size could add to it, so that no stranger is likely to free the same amount."""
         rivals = [amount for amount, _ in self._others()]
         distances = {extra: min((abs(size + extra - one) for one in rivals), default=size) for extra in _SIGNATURES}
         enough = max(self._band + 1, min(2 * self._band + 1, max(distances.values())))
@@ -290,7 +290,7 @@ def _without(amounts: Sequence[int], taken: Sequence[int]) -> list[int]:
 
 
 def _is_a_missing_beat(at: float, times: Sequence[float]) -> bool:
-    """Whether the `times` keep a rhythm that has a beat `at` that moment, and none of them is that beat."""
+    """Whether the `times` are evenly spaced, and one was due `at` that moment but is missing."""
     gaps = [b - a for a, b in itertools.pairwise([at, *(one for one in times if one > at)][:4])]
     regular = len(gaps) == 3 and max(gaps) <= 1.3 * min(gaps)
     return regular and not any(at - 0.6 * min(gaps) < one <= at for one in times)

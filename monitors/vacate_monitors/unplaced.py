@@ -29,7 +29,7 @@ class Unplaced:
         self.hid_memory_earlier = False  # before this was restored
         self._peaks: dict[int, int] = {}  # by suspect
         self._settled: set[int] = set()  # processes that have had an entry
-        self._covered: set[int] = set()  # processes whose memory, if they have any, is in a suspect
+        self._covered: set[int] = set()  # processes that can have no memory outside the entries in `suspects`
         self._died: dict[int, float] = {}
         self._left: dict[int, tuple[float, int]] = {}  # by process: when a suspect of its last left, and its peak
         self._sizes: Mapping[int, int | None] = {}

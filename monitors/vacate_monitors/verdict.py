@@ -149,7 +149,7 @@ def _judge_by_steps(facts: Facts, account: Account, by_levels: Judgement, at: fl
                 f"; unowned memory {'rose' if change > 0 else 'fell'} by {format_size(abs(change))} at other times"
             )
         return Judgement(Verdict.RELEASED, evidence, 0)
-    # A worker's word is only the least that it held, so it overrules the level only if no fall came near it.
+    # A worker's own count is a lower bound, so it overrules the level only if no fall was about that size.
     if account.basis == "said":
         if not by_levels.clear or account.fell_roughly(at) or (fell_enough and lenient):
             return by_levels

@@ -219,7 +219,7 @@ def test_a_session_grows_in_place_while_there_is_room(gpu, gate):
     assert session.report.gpu_budgets_outgrown and session.report.gpu_budget_bytes == margin("4GiB")
     sibling = in_background(vacate.stage(hold, gpu_memory="10GiB"), "1GiB", gate)
     gate.news()
-    with pytest.raises(vacate.MemoryLimitError, match="Open it again"), stage.session() as call:
+    with pytest.raises(vacate.MemoryLimitError, match="Start it again"), stage.session() as call:
         call("7GiB")
     gate.open()
     sibling.result()
@@ -383,3 +383,21 @@ def test_the_table_and_the_page_show_budgets_and_suggest_figures(gpu):
         assert "budget" in text and "none (auto)" in text and text.count("Try gpu_memory='2GiB' or 'auto'.") == 2
         assert "Stage 'crowded' had the GPU to itself while others waited, and peaked at 1.29 GiB." in text
         assert "Stage 'roomy' has a budget of 10 GiB, and peaked at 1.29 GiB." in text
+
+
+@pytest.mark.parametrize("from_a_file", [True, False])
+def test_a_command_that_needs_more_never_runs_on_input_that_it_has_used_up(gpu, from_a_file):
+    code = "import sys, time, simgpu; size = sys.stdin.read(); simgpu.allocate(size); time.sleep(0.6); print(size)"
+    for size in ("1GiB", "4GiB"):
+        with open(write("in", size)) as file:
+            source = {"stdin": file} if from_a_file else {"input": size}
+            done = cli("exec", "--gpu-memory", "auto", "--", sys.executable, "-c", code, **source)
+        assert (done.returncode, done.stdout) == (0, f"{size}\n") and "left running" not in done.stderr
+
+
+def test_an_error_that_only_quotes_the_words_keeps_its_type_and_runs_once(gpu):
+    stage = vacate.stage(lambda text: (take("1GiB"), int(text)), gpu_memory="auto")
+    stage("1")
+    with pytest.raises(ValueError, match="invalid literal"):
+        stage("CUDA out of memory")
+    assert len(notes("runs")) == 2

@@ -51,6 +51,7 @@ def test_the_command_keeps_going_and_tells_nodes_apart_everywhere():
         (lambda bind: {"a": bind(5), ("b", 2): bind(5)}, ["a", "b, 2"]),
         (lambda bind: {"x": {"a": bind(5)}, "y": {"a": bind(6)}}, ["5", "6"]),
         (lambda bind: [bind(5, Path("/long" * 20, name)) for name in ("a.csv", "b.csv")], ["a.csv", "b.csv"]),
+        (lambda bind: [bind(5, f"db://me:secret@{host}") for host in "ab"], ["a", "b"]),
         (lambda bind: [bind(5, [number]) for number in range(2)], ["#0", "#1"]),
     ],
 )
@@ -125,7 +126,14 @@ def model(setting, gate=None):
 
 
 @pytest.mark.parametrize(
-    "bind", [model.bind, lambda rate: model.bind(model.bind(rate)), lambda rate: model.map.bind([rate])[0]]
+    "bind",
+    [
+        model.bind,
+        lambda rate: model.bind(model.bind(rate)),
+        lambda rate: model.map.bind([rate])[0],
+        lambda rate: model.bind(lambda: rate),
+        lambda rate: model.bind(f"gs://bucket/{rate}"),
+    ],
 )
 def test_gc_keeps_the_latest_result_for_each_set_of_arguments_unless_asked(bind):
     displaced, *paths = (vacate.run(bind(rate)).value for rate in (0.1, 0.1, 0.2, 0.3))

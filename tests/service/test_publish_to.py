@@ -113,3 +113,15 @@ def test_bad_paths_are_refused_at_once():
         stage.options(publish_to="s3://bucket/out")
     with pytest.raises(ValueError, match=r"'produce\[a\]' and stage 'produce\[b\]' both have publish_to"):
         vacate.run([stage.bind("a"), stage.bind("b")])
+
+
+def test_it_is_independent_of_the_workspace_and_of_the_checkpoint():
+    def train():
+        write(vacate.checkpoint_dir() / "best", "weights")
+        (vacate.output_dir() / "best").symlink_to(vacate.checkpoint_dir() / "best")
+        return write(vacate.output_dir() / "rows", "good")
+
+    trainer = vacate.stage(train, publish_to=TARGET)
+    for run in (trainer, lambda: vacate.run(trainer.bind()).value):
+        write(run(), "changed by a later stage")
+        assert [(TARGET / name).read_text() for name in ("best", "rows")] == ["weights", "good"]

@@ -33,14 +33,49 @@ def test_a_bound_method_of_a_global_generator_draws_new_numbers_and_can_be_resum
     assert [python(script) for _ in range(2)] == ["[3, 3, 3] succeeded\n", "[3, 3, 3] reused\n"]
 
 
-def test_a_generator_of_ones_own_gets_a_warning_when_its_numbers_repeat(caplog):
+class Sampler:
+    def __init__(self, chance):
+        self.chance = chance
+
+    def __call__(self):
+        return self.chance.random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda chance: lambda: chance.random(),
+        lambda chance: lambda own=chance: own.random(),
+        lambda chance: (lambda method: lambda: method())(chance.random),
+        lambda chance: (lambda sampler: lambda: sampler())(Sampler(chance)),
+        Sampler,
+    ],
+)
+def test_a_generator_of_ones_own_gets_a_warning_when_its_numbers_repeat(make, caplog):
     import numpy as np
 
-    chance = np.random.default_rng()
-    draw = vacate.stage(lambda: chance.random())
+    draw = vacate.stage(make(np.random.default_rng()))
     first = draw()
     assert not caplog.text and draw() == first == draw()
-    assert caplog.text.count("a copy of the random generator 'chance'") == 1
+    assert caplog.text.count("a copy of the random generator") == 1
+
+
+def test_the_systems_generator_travels_and_added_attributes_and_notes_arrive():
+    from secrets import choice
+
+    def fail():
+        try:
+            json.loads(choice(["x"]))
+        except ValueError as error:
+            error.shard = 7
+            error.add_note("mine")
+            raise
+
+    with pytest.raises(json.JSONDecodeError, match="mine") as raised:
+        vacate.stage(fail)()
+    with pytest.raises(AttributeError) as missing:
+        vacate.stage(lambda: json.nothing)()
+    assert (raised.value.shard, missing.value.name) == (7, "nothing")
 
 
 class Bad(Exception):

@@ -217,3 +217,43 @@ def test_a_column_that_cannot_be_read_stops_the_job_only_if_it_is_used():
     for name, complaint in {"id": "would become float32", "wait": "no feature type for duration"}.items():
         with pytest.raises(ValueError, match=f"column '{name}'.*{complaint}"):
             read(path, using=lambda inputs, name=name: {"y": inputs[name] * 2.0})
+
+
+@pytest.mark.parametrize(
+    ("rows", "encoding"),
+    [(["€5", "€7"], "utf-8"), (["€5"] * 20_000, "utf-8"), (["ok 😊"] * 9000, "utf-16"), (["JOSÉ’S", "Café"], "cp1252")],  # noqa: RUF001
+    ids=["euro", "many euros", "emoji", "cp1252 that looks like UTF-8"],
+)
+def test_text_that_could_pass_for_another_encoding(rows, encoding):
+    assert (
+        read(
+            save(
+                "".join(f"{one},{at}\n" for at, one in zip("n" + "1" * len(rows), ["text", *rows], strict=True)).encode(
+                    encoding
+                )
+            )
+        )["text"]
+        == rows
+    )
+
+
+def test_partition_values_never_merge_and_sparks_temporary_folder_is_no_data():
+    for name in ("zip=007/month=01", "zip=7/month=12", "_temporary/zip=7/month=12"):
+        save("x\n1\n", f"data/{name}/a.csv")
+    assert read("data/**/*.csv") == {"zip": ["007", "7"], "month": [1, 12], "x": [1, 1]}
+
+
+def test_a_last_row_that_is_called_sum_by_chance_is_data():
+    assert read(save("op,cost,label\nmean,3.5,0\nmax,2.5,1\nmin,1,0\nsum,9,1\n"))["op"][-1] == "sum"
+
+
+@pytest.mark.parametrize(("other", "kind"), [("12345678901234567891", "string"), ("1.0", "int64"), ("2" * 20, None)])
+def test_json_numbers_that_arrow_would_round_are_refused(other, kind):
+    with pytest.raises(ValueError, match=r"line 1, column 'id': .*Write it in quotes"):
+        read(save(f'{{"id": 9007199254740993}}\n{{"id": {other}}}\n'), types=kind and {"id": kind})
+
+
+def test_large_amounts_of_money_get_only_a_notice_and_ids_in_separate_files_do_not_merge(caplog):
+    assert read(parquet(x=[decimal.Decimal("25000000.55")])) == {"x": [25000000]} and "is rounded" in caplog.text
+    with pytest.raises(ValueError, match="would become float32"):
+        read([save("x\n123456790.0\n", "a.csv"), save("x\n123456792.0\n", "b.csv")])

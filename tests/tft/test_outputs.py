@@ -200,3 +200,24 @@ def test_an_exported_model_scores_raw_rows_as_the_trainer_did():
 
     with pytest.raises(ValueError, match=r"the input 'pair', and the transform's features are city, label"):
         vacate.stage(misnamed)()
+
+
+def test_a_function_around_a_model_with_a_table_exports_and_a_sparse_column_has_named_parts():
+    def counted(inputs):
+        import tensorflow as tf
+
+        return {"text": inputs["text"] + "", "total": tf.reduce_sum(tf.sparse.to_dense(inputs["codes"]), 1)}
+
+    @vacate.stage
+    def serve(data):
+        import tensorflow as tf
+
+        model = tf.keras.Sequential(
+            [tf.keras.Input((), dtype="string"), tf.keras.layers.StringLookup(vocabulary=["b"])]
+        )
+        loaded = tf.saved_model.load(data.export(lambda row: model(row["text"]) + row["total"], "model"))
+        codes = {"codes_indices": [[0, 0]], "codes_values": [7], "codes_dense_shape": [1, 1]}
+        parts = {name: tf.constant(one, tf.int64) for name, one in codes.items()}
+        return loaded.signatures["serving_default"](text=tf.constant(["b"]), **parts)["output_0"]
+
+    assert serve(transform(counted, parquet(**ROWS))).tolist() == [8]

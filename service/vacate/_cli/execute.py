@@ -6,6 +6,7 @@ import dataclasses
 import os
 import shutil
 import signal
+import stat
 import sys
 import threading
 import warnings
@@ -92,12 +93,13 @@ def _run(argv: list[str], options: Options) -> int:
         tuple(descriptors),
         uses_terminal=group is not None,
         code=(options.name,) if options.name else tuple(argv),
+        repeatable=not _input_is_a_stream(),
     )
     caller = Caller(on_start=signals.forward_to)
     try:
         if gate.publish_to:
             publishing.check(gate.publish_to)
-        arguments = argv, group, signals.ignored, bool(gate.publish_to)
+        arguments = argv, group, signals.ignored, bool(gate.publish_to), _place_in_input()
         finished = direct.call(spec, arguments, {}, direct.Returning(), caller)
     except VacateError as error:
         stop(str(error), terminal.FAILED)
@@ -143,6 +145,18 @@ def _inherited_descriptors() -> list[int]:
         with contextlib.suppress(OSError):
             found += [fd] if os.get_inheritable(fd) else []
     return found[: program.MOST_DESCRIPTORS]
+
+
+def _input_is_a_stream() -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
+    return False
+
+
+def _place_in_input() -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lseek(0, 0, os.SEEK_CUR)
+    return None
 
 
 def _has_terminal() -> bool:

@@ -55,7 +55,7 @@ def worst_of(endings: Sequence[Ending], earlier: str = "") -> Ending:
         gpu_held_bytes=judgement.held,
         gpu_peak_bytes=highest("gpu_peak_bytes"),
         host_peak_bytes=highest("host_peak_bytes"),
-        killed_processes=tuple(stray for one in reports for stray in one.killed_processes),
+        killed_processes=tuple(stray for one in endings if not one.outgrown for stray in one.report.killed_processes),
         calls=None if last.report.calls is None else sum(one.calls or 0 for one in reports),
     )
     baselines = [baseline for one in unreleased for baseline in one.baselines]

@@ -49,8 +49,8 @@ class Learner:
         self._spec, self._code = spec, first.code
         self._note_file = f"{first.folder}/note-{uuid.uuid4().hex}"
         self._basis: dict[str, list[int]] = {}  # the peaks from which each device's budget came
-        # A session's calls cannot be made again, so it has no cap, and its lease grows where there is room.
-        self.grows_in_place = spec.kind == "session"
+        # What cannot be run again, such as a session's calls, has no cap, and its lease grows where there is room.
+        self.grows_in_place = spec.kind == "session" or not spec.repeatable
 
     def budget_on(self, device: Device) -> int | None:
         recent = self._basis[device.memory_id] = _possible(peaks.read(self._key(device)), device)

@@ -21,9 +21,9 @@ def draw(
     notes = learner.take_notes()
     if place.has_learned_budget and (short or (error and "out of memory" in notes)):
         outgrown = Outgrown(min(place.budgets.values()), peak)
-        if spec.kind in ("session", "warm"):  # there may be no further try to learn from
+        if spec.kind == "warm" or learner.grows_in_place:  # there may be no further try to learn from
             learner.learn(place.devices, max(peak or 0, outgrown.budget), {})
-        return outgrown
+        return outgrown if spec.repeatable else None
     if error or "failed" in notes:
         if place.has_learned_budget and monitor.had_children and not monitor.stopped_at:
             learner.forget(place.devices)  # a child may have died of the budget without saying so

@@ -187,7 +187,7 @@ class Baseline:
         return others and [one for one in others if one.alive and one.state == "running"]
 
     def _discount_ended_siblings(self) -> None:
-        """A stage that was part of our baseline and has ended since must not hide our memory by its going."""
+        """If a stage that was in our baseline has ended, the memory that it freed must not be taken for ours."""
         unattributed = [watch for watch in self.watches if not watch.attributed and self._siblings_floors]
         running = {one.id for one in self._running_on(unattributed) or ()}  # if unknown, each may have ended
         for watch in unattributed:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job
-from vacate_stages.transport import pickling, values
+from vacate_stages.transport import generators, pickling, values
 from vacate_stages.transport.blame import TransportError
 
 from .._errors import StageError
@@ -77,7 +77,8 @@ def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **ho
         written = values.dump_request(call, path, **how)
     except TransportError as error:
         raise StageError(f"{dataclasses.replace(spec, item=item).who} {error}.") from error.__cause__
-    for name, generator in written.pickler.generators.items():
+    own = generators.found_in([("self", call[0])]) if call[0] is spec.function else {}
+    for name, generator in (written.pickler.generators | own).items():
         _mind_repetition(spec, name, generator)
     if spec.name not in _told_of_trials and any(map(_is_a_trial, written.pickler.definitions)):
         _told_of_trials.add(spec.name)

@@ -35,6 +35,9 @@ class StageSpec:
     item: int | None = None  # the index of a map's item, for messages about that item
     code: tuple[Any, ...] = ()  # texts and functions that say what runs, where `function` is only their vehicle
     outgrown: tuple[Outgrown, ...] = ()  # by earlier tries of this work
+    repeatable: bool = (
+        True  # False if it uses up its input, so that a passed budget cannot be cured by running it again
+    )
     label: str | None = None  # in a graph, tells apart the nodes of one stage
 
     @property

@@ -12,6 +12,7 @@ import itertools
 import marshal
 import os
 import pickle
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -134,6 +135,8 @@ class Walker:
             return self._open_code(value)
         if home := generators.home_of(value):  # its state stays behind
             return ("generator", home), []
+        if kind is random.SystemRandom:
+            return "stateless", []
         if kind is Stage:
             spec = spec_of(value)
             return "stage", [spec.function, dict(spec.options.env), spec.options.version]

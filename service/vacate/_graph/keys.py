@@ -52,6 +52,7 @@ class _Data:
     code: list[Any]
     files: str
     refers: set[str]
+    doubt: str | None  # why its files have no fingerprint
 
 
 class Keys:
@@ -86,14 +87,12 @@ class Keys:
         # Equal nodes of one graph each run, and may each give another result.
         alike = _hash([step.name, parts])
         self._given_out[alike] += 1
-        names = [
-            (getattr(one, "__qualname__", ""), getattr(getattr(one, "__code__", None), "co_filename", ""))
-            for one in data.code
-        ]
-        names = [(name, file if os.path.isfile(file) and not is_library_path(file) else "") for name, file in names]
+        names = list(map(self._name_of, data.code))
         subject = _hash(
             [step.name, names, data.digest, parts["env"], parts["version"], [*subjects], self._given_out[alike]]
         )
+        if data.doubt:
+            return Key(uuid.uuid4().hex, {}, upstream, data.doubt, subject)
         return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}), None, subject)
 
     def of_item(self, item: tuple[Any, ...]) -> tuple[bytes | None, set[str]]:
@@ -105,7 +104,7 @@ class Keys:
             parts = data.digest, data.files, [self._code_digest(one) for one in data.code]
         except Exception:
             return None, set()
-        return bytes.fromhex(_hash(parts)), data.refers
+        return None if data.doubt else bytes.fromhex(_hash(parts)), data.refers
 
     def _data(self, value: Any, step: Step | None) -> _Data:
         positions = {source.node: position for position, source in enumerate(step.inputs)} if step else {}
@@ -126,13 +125,24 @@ class Keys:
 
         walker = Walker(stand_in, (arguments, self._graph.shared) if step else ())
         digest = walker.digest(value)
-        files, refers = inputs.digest(walker.texts, self._workspace)
+        try:
+            (files, refers), doubt = inputs.digest(walker.texts, self._workspace), None
+        except DoubtError as error:
+            files, refers, doubt = "", set(), str(error)
         return _Data(
             digest,
             [*walker.code, *(one for constant in constants for one in constant.code)],
             _hash([files, *(constant.files for constant in constants)]),
             refers.union(*(constant.refers for constant in constants)),
+            next(filter(None, [doubt, *(constant.doubt for constant in constants)]), None),
         )
+
+    def _name_of(self, code: Any) -> tuple[str, str]:
+        """An edit leaves a function's name as it is. A lambda or a closure has no name of its own, only its content."""
+        name, file = getattr(code, "__qualname__", ""), getattr(getattr(code, "__code__", None), "co_filename", "")
+        if "<" in name or getattr(code, "__closure__", None):
+            return name, self._code_digest(code)
+        return name, file if os.path.isfile(file) and not is_library_path(file) else ""
 
     def _code_digest(self, code: Any) -> str:
         if id(code) not in self._code:

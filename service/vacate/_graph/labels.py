@@ -48,10 +48,12 @@ def _short(value: Any) -> str | None:
     if isinstance(value, tuple) and len(value) <= 4 and None not in (parts := list(map(_short, value))):
         text = ", ".join(filter(None, parts))
     elif isinstance(value, str | os.PathLike):
-        text = os.fsdecode(value).partition("?")[0]  # a URL's query may be a secret
-        text = text if len(text) <= _LONGEST and "://" not in text else os.path.basename(text)
+        text = os.fsdecode(value)
+        if "://" in text:  # its user, password and query may be secret
+            text = os.path.basename(text.partition("://")[2].partition("?")[0].rpartition("@")[2])
+        text = text if len(text) <= _LONGEST else os.path.basename(text)
     elif isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**_LONGEST):
         text = str(value)
     else:
         return None
-    return text if 0 < len(text) <= _LONGEST else None
+    return text if 0 < len(text) <= _LONGEST and text.isprintable() else None

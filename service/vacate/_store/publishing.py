@@ -19,6 +19,7 @@ import msgspec
 from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError
+from . import scratch
 from .files import from_json, write_json
 
 Listing = dict[str, tuple[int, int]]  # size and modification time, by path within the folder
@@ -96,19 +97,24 @@ def _listing(folder: Path) -> Listing:
 
 
 def _copy(folder: Path, draft: Path) -> None:
-    """Links within the folder are made relative, so that they outlive it."""
-    shutil.copytree(folder, draft, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True)
-    for name in (name for name, state in _listing(folder).items() if state == (0, 0)):
-        if (link := draft / name).is_symlink() and (to := link.readlink()).is_relative_to(folder):
-            link.unlink()
+    """Hard links would let a later stage's write change the published version."""
+    shutil.copytree(folder, draft, symlinks=True, dirs_exist_ok=True)
+    folder = folder.resolve()
+    for name in (name for name in _listing(folder) if (folder / name).is_symlink()):
+        link, to = draft / name, Path(os.path.realpath(folder / name))
+        link.unlink()
+        if to.is_relative_to(folder):
             link.symlink_to(os.path.relpath(to, (folder / name).parent))
+        elif any(map(_will_be_removed, to.parents)):
+            (shutil.copytree if to.is_dir() else shutil.copy2)(to, link)
+        else:
+            link.symlink_to(to)
 
 
-def _link_or_copy(source: str, copy: str) -> None:
-    try:
-        os.link(source, copy)
-    except OSError:  # another file system, or one without hard links
-        shutil.copy2(source, copy)
+def _will_be_removed(folder: Path) -> bool:
+    """Whether it is a call's temporary folder, or a workspace's folder of attempts or checkpoints."""
+    in_a_workspace = folder.name in ("attempts", "checkpoints") and folder.with_name("workspace.json").exists()
+    return in_a_workspace or folder.name.startswith(scratch.PREFIX)
 
 
 def _swap(draft: Path, target: Path) -> None:

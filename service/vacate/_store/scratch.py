@@ -18,7 +18,7 @@ from vacate_stages.process.descriptors import Private
 from .._errors import WorkspaceError, remedy_for
 from . import upkeep
 
-_PREFIX = "vacate-scratch-"  # not the first release's prefix, since its folders are not locked
+PREFIX = "vacate-scratch-"  # not the first release's prefix, since its folders are not locked
 _SWEEP_SHARE = 0.005  # of the time, so that a crowded TMPDIR does not slow down every call
 
 _next_sweep: dict[str, float] = {}
@@ -28,7 +28,7 @@ class Scratch:
     def __init__(self) -> None:
         try:
             _sweep(tempfile.gettempdir())
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
+            self.path = Path(tempfile.mkdtemp(prefix=PREFIX)).absolute()
         except OSError as error:
             remedy = remedy_for(error, "Make that folder, or set TMPDIR to one that can be written")
             raise WorkspaceError(f"no temporary folder can be made: {error}. {remedy}.") from error
@@ -77,7 +77,7 @@ def _sweep(parent: str) -> None:
         return
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
-            if name.startswith(_PREFIX):
+            if name.startswith(PREFIX):
                 _remove_if_abandoned(os.path.join(parent, name))
     _next_sweep[parent] = began + (time.monotonic() - began) / _SWEEP_SHARE
 

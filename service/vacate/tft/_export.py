@@ -1,6 +1,7 @@
 """Save a model with its transform in front, so that serving takes the rows that training read."""
 
 import contextlib
+import inspect
 import keyword
 import os
 import re
@@ -60,16 +61,42 @@ def export(transform_dir: str, model: Any, path: str, labels: Collection[str]) -
     module, as_written = tf.Module(), {"autograph": False}
     module.serve = tf.function(
         serve,
-        input_signature=[{name: _spec_of(raw_specs[name], alias) for name, alias in _argument_names(needed).items()}],
+        input_signature=[{name: _spec_of(raw_specs[name]) for name in needed}],
         **as_written,
     )
     module.serve_examples = tf.function(
         serve_examples, input_signature=[tf.TensorSpec([None], tf.string, "examples")], **as_written
     )
-    signatures = {"serving_default": module.serve, "serving_examples": module.serve_examples}
+    flat = _flat_inputs({name: raw_specs[name] for name in needed})
+
+    def serve_flat(parts: list[Any]) -> dict[str, Any]:
+        return serve(
+            tf.nest.pack_sequence_as({name: raw_specs[name] for name in needed}, parts, expand_composites=True)
+        )
+
+    signatures = {
+        "serving_default": tf.function(serve_flat, input_signature=[flat], **as_written),
+        "serving_examples": module.serve_examples,
+    }
     module.transform, module.weights = transform._imported, list(module.serve.get_concrete_function().variables)
-    module.model = model if isinstance(model, tf.__internal__.tracking.Trackable) else None
+    used_by_it = inspect.getclosurevars(model) if inspect.isfunction(model) else None
+    parts = [*used_by_it.nonlocals.values(), *used_by_it.globals.values()] if used_by_it else [model]
+    module.models = [one for one in parts if isinstance(one, tf.__internal__.tracking.Trackable)]
     tf.saved_model.save(module, path, {name: one.get_concrete_function() for name, one in signatures.items()})
+
+
+def _flat_inputs(raw: dict[str, Any]) -> list[Any]:
+    """A signature takes only dense tensors, so a sparse or ragged column is several."""
+    parts = {}
+    for column, value in sorted(raw.items()):
+        tensors = tf.nest.flatten(value, expand_composites=True)
+        suffixes = ["_indices", "_values", "_dense_shape"] if isinstance(value, tf.SparseTensor) else [""]
+        if isinstance(value, tf.RaggedTensor):
+            suffixes = ["_values", *(f"_row_splits_{at}" for at in range(1, len(tensors)))]
+        parts.update({column + suffix: one for suffix, one in zip(suffixes, tensors, strict=True)})
+    return [
+        tf.TensorSpec(parts[part].shape, parts[part].dtype, name) for part, name in _argument_names([*parts]).items()
+    ]
 
 
 def _argument_names(columns: list[str]) -> dict[str, str]:
@@ -117,9 +144,9 @@ def _named(outputs: Any) -> dict[str, Any]:
     return {f"output_{at}": one for at, one in enumerate(tf.nest.flatten(outputs))}
 
 
-def _spec_of(value: Any, name: str | None = None) -> Any:
+def _spec_of(value: Any) -> Any:
     spec = value if isinstance(value, tf.TypeSpec) else tf.type_spec_from_value(value)
-    return tf.TensorSpec(spec.shape, spec.dtype, name) if isinstance(spec, tf.TensorSpec) else spec
+    return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
 
 
 def _nothing(spec: Any, rows: Any) -> Any:

@@ -60,7 +60,7 @@ def _check_text(profile: TextProfile, column: Column, file: Spooled) -> str:
 
 def _check_typed(profile: ArrowProfile, column: Column) -> None:
     if profile.unsupported:
-        raise InputError(f"{profile.unsupported}. Convert the column first, or leave it unused.")
+        raise InputError(f"{profile.unsupported}, or leave the column unused.")
     anywhere = next(iter(profile.lengths.values()))
     if "string" in profile.kinds and column.kind != "string":
         raise InputError(f"{anywhere}: this column holds text, and the feature is {column.kind}. Make it a string.")

@@ -49,7 +49,8 @@ def open_file(file: File, request: Request, tell: Callable[[str], None], *, firs
         tell(f"{file.name} is not UTF-8, and is read as Windows-1252 (cp1252); for another, give encoding=")
     lines = (line for line in text.lines() if line.strip() and not line.startswith(("#", "//", "```")))
     if _JSON.match(next(lines, "")) and not request.separator:
-        return Source(file.name, _json.batches(text), sparse=True)
+        unreadable: dict[str, str] = {}
+        return Source(file.name, _json.batches(text, unreadable), sparse=True, unreadable=unreadable)
     table = CsvFile(text, request.columns, request.separator, tell)
     return Source(file.name, table.batches(), table.names, table.separator)
 

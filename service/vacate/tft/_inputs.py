@@ -98,7 +98,10 @@ class Storage:
         else:
             listed: Any = store.glob(path, detail=True) if remote else glob.glob(path, recursive=True)
             files = (one for one in listed if (listed[one]["type"] == "file" if remote else not os.path.isdir(one)))
-            matches = [one for one in files if os.path.basename(path)[:1] in "._" or not _is_bookkeeping(one)]
+            named_parts = set(path.split("/")) - {"**"}
+            matches = [
+                one for one in files if os.path.basename(path)[:1] in "._" or not _is_bookkeeping(one, named_parts)
+            ]
         if not matches:
             where = "" if remote else f" (looking from {os.getcwd()})"
             raise FileNotFoundError(f"no file matches {_public(text)!r}, for split {split!r}{where}")
@@ -164,8 +167,10 @@ def _texts_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) and value else []
 
 
-def _is_bookkeeping(path: str) -> bool:
-    return bool(_BOOKKEEPING.match(os.path.basename(path)))
+def _is_bookkeeping(path: str, named_parts: set[str]) -> bool:
+    """Whether a wildcard has matched a writer's own file or folder, such as Spark's _temporary."""
+    *folders, name = path.split("/")
+    return bool(_BOOKKEEPING.match(name) or {"_temporary", "_spark_metadata"} & {*folders} - named_parts)
 
 
 def _in_folder(store: Any, folder: str, shown: str) -> Iterator[str]:

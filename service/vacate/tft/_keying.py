@@ -31,7 +31,7 @@ def for_key(args: Sequence[Any], kwargs: Mapping[str, Any], env: Mapping[str, st
             raise DoubtError(f"its remote files cannot be checked for changes: {error}") from None
         if unknown := [name for name, version in found.items() if version is None]:
             raise DoubtError(f"{unknown[0]} has no version or ETag, and so cannot be checked for changes")
-        versions.append(ascii(found))
+        versions.append(ascii([given, found]))
         return None
 
     inputs = kwargs["inputs"] if "inputs" in kwargs else args[1] if len(args) > 1 else None

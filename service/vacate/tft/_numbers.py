@@ -55,7 +55,7 @@ def _needs_a_look(file: Spooled, column: Column, spelling: Spelling) -> bool:
 
 
 def _wrong_values(values: pa.Array, column: Column, findings: Findings) -> dict[str, Array]:
-    is_float = pa.types.is_floating(values.type)
+    is_float = pa.types.is_floating(values.type) or getattr(values.type, "scale", 0) > 0
     wide = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     with np.errstate(all="ignore"):
         gaps, whole, size = np.isnan(wide), wide == np.trunc(wide), np.abs(wide)
@@ -69,8 +69,8 @@ def _wrong_values(values: pa.Array, column: Column, findings: Findings) -> dict[
         return {"nan": gaps, "merged": moved | (size > 2.0**53)}
     merged = np.zeros_like(moved)
     if moved.any() and not findings.merged:
-        # A round figure such as 1.5e10 is not exact either, but it keeps all the digits that it was given with.
-        merged[moved] = whole[moved] & (narrow[moved].astype(str).astype(np.float64) != wide[moved])
+        # A round figure such as 1.5e10 is not exact either, but float32 keeps its first six digits.
+        merged[moved] = whole[moved] & (size[moved] % 10 ** (np.floor(np.log10(size[moved])) - 5) != 0)
         order = np.argsort(wide)
         collide = (np.diff(np.floor(wide[order])) > 0) & (np.diff(narrow[order]) == 0)
         merged[order] |= moved[order] & (np.append(collide, False) | np.append(False, collide))

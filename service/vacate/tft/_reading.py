@@ -18,7 +18,7 @@ from ._steps import Chunk
 from ._text import File
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_WHOLE = re.compile(r"-?\d{1,18}")
+_WHOLE = re.compile(r"-?(0\d?|[1-9]\d{0,17})")  # month=01 is a number, and zip=01234 is not
 _GAP_EFFECTS = {
     "float32": "They are read as NaN, which makes tft.min and tft.max NaN, "
     "so tft.scale_to_0_1 and tft.scale_by_min_max give a sigmoid",
@@ -157,5 +157,6 @@ def _partition_kinds(inputs: Sequence[Input], asked_for: set[str]) -> dict[str, 
             or len(values) > 1
             or any(key in one.partitions.keys() - one.named_partitions for one in inputs)
         ):
-            kinds[key] = all(_WHOLE.fullmatch(value) for value in values if value is not None)
+            texts = set(filter(None, values))
+            kinds[key] = all(map(_WHOLE.fullmatch, texts)) and len(set(map(int, texts))) == len(texts)
     return kinds

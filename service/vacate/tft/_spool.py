@@ -43,7 +43,7 @@ class ArrowProfile:
         if pa.types.is_null(values.type):
             return
         if (kind := kind_of(values.type)) is None:
-            self.unsupported = f"{place(0)}: Transform has no feature type for {cells.type}"
+            self.unsupported = f"{place(0)}: Transform has no feature type for {cells.type}. Convert the column first"
             return
         self.kinds.add(kind)
         self.gaps_in_lists |= bool(values.null_count)
@@ -79,7 +79,6 @@ def spool(
     file = Spooled(source.name, split_name, source.sparse, source.all_lists, dict.fromkeys(source.names))
     if source.separator:
         file.profiles = {name: TextProfile(source.separator) for name in source.names}
-    file.profiles |= {name: ArrowProfile(unsupported=why) for name, why in source.unreadable.items()}
     folder.mkdir(parents=True)
     pending: list[pa.RecordBatch] = []
     for read, lines in source.batches:
@@ -100,6 +99,9 @@ def spool(
         file.rows += batch.num_rows
         on_rows(batch.num_rows)
     _write(file, pending, folder)
+    for name, why in source.unreadable.items():
+        if isinstance(profile := file.profiles.get(name), ArrowProfile):
+            profile.unsupported = why
     return file
 
 

@@ -5,6 +5,8 @@ import contextlib
 import io
 import itertools
 import lzma
+import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,7 +19,10 @@ import pyarrow as pa
 from ._inputs import InputError
 
 _SAMPLE_BYTES = 1 << 16
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # with more to choose from, short Western files come out garbled
+# The first that fits is taken. With more to choose from, or by the library's own ranking, short files come out garbled.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# What a capital with an accent and then a quotation mark, in Windows-1252, would be in UTF-8
+_UNLIKELY = re.compile("[\ufffd\u0180-\u036f\u0680-\u07ff]")
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
 _COMPRESSIONS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)} | {b"PK\x03\x04": "zip"}
 
@@ -60,18 +65,20 @@ class File(NamedTuple):
 class Text:
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file, self.name = file, file.name
-        found: Any = (
-            encoding or charset_normalizer.from_bytes(self._sample(), threshold=1, cp_isolation=_ENCODINGS).best()
+        possible = (
+            ()
+            if encoding
+            else charset_normalizer.from_bytes(self._sample(), threshold=math.inf, cp_isolation=_ENCODINGS)
         )
-        self.encoding: str = getattr(found, "encoding", found) or "utf_8"
+        self.encoding = encoding or min((one.encoding for one in possible), key=_ENCODINGS.index, default="utf_8")
         self.is_guessed = self.encoding == "cp1252" and not encoding
 
     def _sample(self) -> bytes:
-        """The first stretch that is not plain ASCII, in whole lines and of an even length, as UTF-16 needs."""
+        """The first stretch that is not plain ASCII, in whole lines."""
         with self.file.open() as file:
             blocks = iter(lambda: file.read(_SAMPLE_BYTES) + file.readline(), b"")
             sample = next(itertools.filterfalse(bytes.isascii, blocks), b"")
-        return sample + b"\n" * (len(sample) % 2)
+            return sample + file.read(len(sample) % 2) if b"\0" in sample else sample  # UTF-16 has pairs of bytes
 
     def lines(self) -> Iterator[str]:
         number = 0
@@ -97,4 +104,4 @@ class Text:
 
 def _is_garbled(line: str) -> bool:
     """Whether it is UTF-8 that has been read as Windows-1252."""
-    return not line.isascii() and "\ufffd" not in line.encode("cp1252").decode("utf-8", "replace")
+    return not line.isascii() and not _UNLIKELY.search(line.encode("cp1252").decode("utf-8", "replace"))

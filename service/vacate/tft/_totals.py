@@ -18,13 +18,16 @@ def sums_up(last: list[str], rows: Iterable[list[str]]) -> bool:
     """Whether its label stands below numbers, or one of its cells is the sum of those above. Total is a company too."""
     label = next(at for at, cell in enumerate(last) if cell.strip())
     sums = {(at, mark): 0.0 for at in range(len(last)) for mark in ".," if _number(last[at], mark)}
+    addends = dict.fromkeys(sums, 0)
     below_numbers, count = True, 0
     for count, cells in enumerate(rows, 1):  # noqa: B007
         below_numbers = below_numbers and _number(cells[label], ".") is not None
-        for at, mark in sums:
-            sums[at, mark] += _number(cells[at], mark) or 0
-    near = (math.isclose(_number(last[at], mark) or 0, sums[at, mark], rel_tol=1e-4) for at, mark in sums)
-    return count > 0 and (below_numbers or any(near))
+        for place in sums:
+            number = _number(cells[place[0]], place[1]) or 0
+            sums[place], addends[place] = sums[place] + number, addends[place] + bool(number)
+    near = [place for place in sums if math.isclose(_number(last[place[0]], place[1]) or 0, sums[place], rel_tol=1e-4)]
+    all_near = bool(near) and {at for at, _ in near} == {at for at, _ in sums}
+    return count > 0 and (below_numbers or all_near or any(addends[place] > 1 for place in near))
 
 
 def _number(cell: str, decimal_mark: str) -> float | None:

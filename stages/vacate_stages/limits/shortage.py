@@ -32,8 +32,11 @@ def explains(error: BaseException) -> bool:
     if NOTE_FILE not in os.environ:
         return False
     for _ in range(_MOST_CAUSES):
-        if frameworks.out_of_memory_in(error) or _OUT_OF_MEMORY.search(str(error)):
+        quotes_data = isinstance(error, ValueError | LookupError)
+        if frameworks.out_of_memory_in(error) or (_OUT_OF_MEMORY.search(str(error)) and not quotes_data):
             return True
+        if not can_get_more():  # with no further try to gain, the stage's own exception keeps its type
+            return False
         if isinstance(members := getattr(error, "exceptions", None), tuple) and any(map(explains, members)):
             return True
         if (cause := error.__cause__ or error.__context__) is None:

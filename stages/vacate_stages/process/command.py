@@ -17,7 +17,7 @@ MOST_DESCRIPTORS = 200
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 
 
-def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool = False) -> int:
+def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool, input_at: int | None) -> int:
     """The program's exit code, negative for a signal.
 
     In the caller's process `group`, it has the caller's terminal: Ctrl-C, Ctrl-Z and prompts work.
@@ -25,6 +25,8 @@ def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool 
     if publishes:
         os.makedirs(os.environ[OUTPUT_VARIABLE], exist_ok=True)
     passed = worker.passed_descriptors()
+    if input_at is not None and 0 in passed:  # an earlier try may have read it
+        os.lseek(passed[0], input_at, os.SEEK_SET)
     spare = max([2, *passed, *passed.values()]) + 1
     moves = [(os.POSIX_SPAWN_DUP2, fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, spare), to) for to, fd in passed.items()]
     for number in ignored:

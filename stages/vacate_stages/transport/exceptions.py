@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 
-def has_own_pickling(error: BaseException) -> bool:
+def needs_help(error: BaseException) -> bool:
+    """Not if its class pickles itself, as most built-in ones do."""
     kind = type(error)
     base = _builtin_base(kind)
-    return kind.__reduce__ is not base.__reduce__ or kind.__reduce_ex__ is not base.__reduce_ex__
+    inherits = kind.__reduce__ is base.__reduce__ and kind.__reduce_ex__ is base.__reduce_ex__
+    return inherits and (kind is not base or issubclass(kind, AttributeError | NameError))
 
 
 def reduced(error: BaseException, keeps: Callable[[Any], bool] = lambda value: True) -> tuple[Any, ...]:

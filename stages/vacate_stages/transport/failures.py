@@ -40,7 +40,8 @@ def describe(error: BaseException) -> Failure:
         framework = frameworks.out_of_memory_in(error)
         short = framework is not None or shortage.explains(error)
         may_fit = framework is not None and framework.may_fit_in_one_piece(str(error))
-    pickled = _pickled((error, error.args)) or _pickled((exceptions.lossy(error, _pickled), None))
+    added = {name: value for name, value in vars(error).items() if _pickled(value)}  # its own pickling may drop these
+    pickled = _pickled((error, error.args, added)) or _pickled((exceptions.lossy(error, _pickled), None, {}))
     return Failure("out_of_memory" if short else "raised", summary, text, pickled, may_fit)
 
 
@@ -71,9 +72,10 @@ def worker_traceback(failure: Failure) -> WorkerTraceback | None:
 def rebuild(failure: Failure) -> BaseException | None:
     """The stage's own exception, or None if it did not survive pickling."""
     try:
-        error, args = pickle.loads(failure.exception or b"")
+        error, args, added = pickle.loads(failure.exception or b"")
         if not isinstance(error, BaseException):
             return None
+        vars(error).update(added | vars(error))
         _with_cause(error, error.args if args is None else args, worker_traceback(failure))
     except Exception:
         return None

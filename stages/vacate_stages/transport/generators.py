@@ -2,7 +2,11 @@
 
 import importlib
 import sys
+from collections.abc import Iterable
+from types import BuiltinMethodType, MethodType
 from typing import Any
+
+from ..preload import libraries
 
 _GLOBAL = {"random": "_inst", "numpy.random.mtrand": "_rand", "torch": "default_generator", "faker.generator": "random"}
 KINDS = frozenset({"Random", "RandomState", "Generator"})
@@ -19,7 +23,18 @@ def global_one(module: str) -> Any:
     return getattr(importlib.import_module(module), _GLOBAL[module])
 
 
-def is_private(value: object) -> bool:
+def found_in(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Generators among these values, behind their methods, and in the attributes of the user's objects."""
+    found = {}
+    for name, value in named:
+        owner = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
+        inside = libraries.vars_of(owner) if libraries.is_users_definition(type(owner)) else {}
+        candidates = {name: owner} | {f"{name}.{field}": one for field, one in inside.items()}
+        found.update({label: one for label, one in candidates.items() if _is_private(one)})
+    return found
+
+
+def _is_private(value: object) -> bool:
     kind = type(value)
     return (
         kind.__name__ in KINDS

@@ -7,6 +7,7 @@ import linecache
 import operator
 import os
 import pickle
+import random
 import sys
 import typing
 import uuid
@@ -56,9 +57,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is functools.singledispatchmethod:
             return kind, (obj.func,), {"dispatcher": obj.dispatcher}
+        if kind is random.SystemRandom:  # it has no state
+            return kind, ()
         if home := generators.home_of(obj):
             return generators.global_one, (home,)
-        if issubclass(kind, BaseException) and kind.__module__ != "builtins" and not exceptions.has_own_pickling(obj):
+        if issubclass(kind, BaseException) and exceptions.needs_help(obj):
             return exceptions.reduced(obj)
         if kind is TypeVar and _must_travel_by_value(sys.modules.get(obj.__module__)):
             return reducers._make_typevar, reducers._decompose_typevar(obj)
@@ -89,8 +92,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return classes.tracked(obj, reduction)
 
     def _note_generators(self, function: FunctionType, used: dict[str, Any]) -> None:
-        named = *used.items(), *zip(function.__code__.co_freevars, libraries.closure_values(function), strict=False)
-        self.generators |= {name: value for name, value in named if generators.is_private(value)}
+        code = function.__code__
+        named = *used.items(), *zip(code.co_freevars, libraries.closure_values(function), strict=False)
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        self.generators |= generators.found_in([*named, *defaults, *(function.__kwdefaults__ or {}).items()])
 
     def _is_unreachable_by_name(self, cached: Any) -> bool:
         module = sys.modules.get(str(getattr(cached, "__module__", None)))
