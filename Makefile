@@ -106,7 +106,7 @@ $(VENV)-orchestrators/ready: $(VENV)/ready tests/orchestrators/constraints.txt
 
 $(VENV)-newest/ready: $(VENV)/ready
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.13
-	$(UV) pip install -q -p $(@D) --compile-bytecode -c constraints.txt -e ".[beam]" hypothesis ipykernel pandas pexpect \
+	$(UV) pip install -q -p $(@D) --compile-bytecode -c constraints.txt -e ".[beam,report]" hypothesis ipykernel pandas pexpect \
 		pydantic pytest-cov pytest-timeout pytest-xdist scikit-learn
 	touch $@
 

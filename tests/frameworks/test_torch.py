@@ -113,6 +113,8 @@ TRAINER = """
     dist.all_reduce(total := torch.ones(1))
     if dist.get_rank() == 0:
         torch.save(total, os.path.join(os.environ["VACATE_OUTPUT_DIR"], "model.pt"))
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort the process while Python shuts down.
 """
 
 
