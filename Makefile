@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
 PYTEST_FLAGS := -q --timeout 300
-LONG_TESTS := tests/sharing tests/beam/test_beams_own.py tests/test_soak.py tests/test_installed.py
-LONG_TESTS += tests/tft/test_outputs.py tests/tft/test_places.py
-CORE_TESTS := tests/monitors tests/ways tests/stages/test_teardown.py tests/stages/test_like_a_plain_call.py
-CORE_TESTS += tests/service/test_graphs.py tests/service/test_values.py tests/service/test_exec.py
+LONG_TESTS := tests/stages/test_tensorflow.py tests/tft/test_jobs.py tests/tft/test_outputs.py tests/tft/test_places.py
+LONG_TESTS += tests/beam/test_inference.py tests/beam/test_beams_own.py tests/test_docs.py tests/test_installed.py
+LONG_TESTS += tests/testing/test_plugin.py tests/sharing tests/test_soak.py
+CORE_TESTS := tests/monitors/test_verdicts.py tests/monitors/test_escapes.py tests/ways tests/stages/test_teardown.py
+CORE_TESTS += tests/stages/test_like_a_plain_call.py tests/service/test_values.py tests/service/test_exec.py
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true
@@ -34,7 +35,7 @@ test: bytecode
 	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" $(addprefix --ignore ,$(LONG_TESTS))
 
 test-long: bytecode
-	$(BIN)/pytest $(PYTEST_FLAGS) -n 2 --dist loadgroup $(LONG_TESTS)
+	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup $(LONG_TESTS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
