@@ -118,9 +118,8 @@ def test_a_stray_that_escapes_during_teardown_is_noticed(two):
 
 def test_a_device_that_fails_as_an_escaped_child_ends_is_unverified(two):
     def escape():
-        child = python_child("time.sleep(600)")
+        python_child("time.sleep(600)").stdout.readline()
         two.set(gpu_lost=1)
-        child.stdout.readline()
 
     with pytest.raises(vacate.MemoryNotReleasedError, match="could not be verified"):
         vacate.stage(escape, gpus=0, release_timeout=0.1)()
