@@ -196,6 +196,16 @@ def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, 
     held(in_background(stage.with_report))
 
 
+def test_a_question_imports_nothing_under_the_code_that_it_interrupts(gpu):
+    walk = "import signal, sys\nfor name in sys.modules: signal.raise_signal(signal.SIGURG)"
+
+    def in_a_worker_and_its_child():
+        exec(walk)
+        return subprocess.run([sys.executable, "-c", walk]).returncode
+
+    assert vacate.stage(in_a_worker_and_its_child)() == 0
+
+
 def test_a_worker_that_does_not_answer_is_judged_by_levels(gpu):
     gpu.set(**NOTHING)
     assert "back at baseline" in vacate.stage(deaf).with_report("1GiB").report.evidence

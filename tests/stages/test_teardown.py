@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures
 import ctypes
 import gzip
+import itertools
 import multiprocessing
 import os
 import resource
@@ -224,6 +225,20 @@ def test_nothing_written_to_files_left_open_is_lost():
     assert [gzip.decompress(Path(f"{name}.gz").read_bytes()) for name in ("zipped", "nested")] == [b"zipped", b"nested"]
     with zipfile.ZipFile("archive.zip") as archive:
         assert archive.read("member") == b"archived"
+
+
+def test_a_thread_that_imports_as_the_worker_ends_does_not_cost_the_result():
+    def import_for_ever():
+        for number in itertools.count():
+            sys.modules[f"late_{number}"] = os
+
+    def work():
+        sys.modules.update({f"early_{number}": os for number in range(20_000)})
+        sys.setswitchinterval(1e-6)
+        threading.Thread(target=import_for_ever, daemon=True).start()
+        return "kept"
+
+    assert [vacate.stage(work)() for _ in range(3)] == ["kept"] * 3
 
 
 def test_a_file_left_open_on_a_full_disk_fails_the_stage():

@@ -43,7 +43,7 @@ class KerasChoice:
                 _state(loader).clear()
                 _state(loader).update(state)
                 state["_tfll_parent_module_globals"][state["_tfll_name"]] = loader
-        for name in [name for name in sys.modules if name.partition(".")[0] in self._packages]:
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] in self._packages]:
             self._hidden[name] = sys.modules.pop(name)
         sys.meta_path.insert(0, self)
 

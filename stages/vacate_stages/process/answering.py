@@ -5,14 +5,13 @@ no handler ignores. Ours runs in the main thread, so a process that is inside a 
 Any Python that a stage starts imports this, so it uses the standard library only.
 """
 
+import _socket
 import contextlib
 import os
 import signal
 import struct
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import _socket
+from ..frameworks.holdings import Holdings
 
 SIGNAL = signal.SIGURG
 QUESTION = struct.Struct("16sq40s")  # a verb, a size and a device's UUID
@@ -24,10 +23,8 @@ def address(pid: int) -> str:
     return f"\0vacate/{pid}"
 
 
-def peer_of(connection: "_socket.socket") -> tuple[int, int]:
+def peer_of(connection: _socket.socket) -> tuple[int, int]:
     """The PID and user at the other end."""
-    import _socket
-
     pid, user, _ = struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
     return pid, user
 
@@ -39,11 +36,8 @@ def install() -> None:
 
 
 def _answer(*_: object) -> None:
+    """It imports nothing, since the code that it has interrupted may be importing, or walking `sys.modules`."""
     with contextlib.suppress(Exception):  # it must never reach the code that it has interrupted
-        import _socket
-
-        from ..frameworks.holdings import Holdings
-
         with contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)) as connection:
             connection.settimeout(_PATIENCE)
             connection.connect(address(os.getpid()))

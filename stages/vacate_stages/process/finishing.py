@@ -70,8 +70,9 @@ def finish(namespaces: list[dict[str, Any]]) -> None:
 
 def _drop_globals(namespaces: list[dict[str, Any]]) -> None:
     """Let the destructors of archives, Parquet writers, databases and the like write their endings."""
+    names = list(sys.modules)  # a copy, since a daemon thread may still be importing
     # Only the modules imported since the fork, newest first. Merely looking at an older one would copy its page.
-    for name in list(itertools.takewhile(lambda name: name not in _inherited_modules, reversed(sys.modules))):
+    for name in itertools.takewhile(lambda name: name not in _inherited_modules, reversed(names)):
         if libraries.is_users(module := sys.modules.get(name)):
             namespaces.append(vars(module))
     for namespace in namespaces:
