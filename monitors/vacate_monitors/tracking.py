@@ -19,6 +19,7 @@ class Tracker:
         """Without an `account`, it does nothing, and the device is judged by levels."""
         self.account, self.unplaced = account, Unplaced()
         self.ends_quietly = False  # the worker is alone, has been looked at for the last time, and only waits to end
+        self.ended_at: float | None = None  # when a process of ours last ended with no last look at it
         self._ours: dict[int, int] = {}  # entries with sizes that are or may be ours, at the last step
         self._others = _sized(start.neighbours) if start else {}
         self._owners: Mapping[int, int] = {}
@@ -100,6 +101,8 @@ class Tracker:
         if self._dead and account.died_at is None:
             account.died_at = now.at
         account.record(step)
+        if step.ended:
+            self.ended_at = now.at
         if account.basis == "listed" and not (unplaced.pids or self._has_used_cuda or ours or account.total):
             self._note_wobble(account)
         self._has_used_cuda |= bool(unplaced.pids or ours)

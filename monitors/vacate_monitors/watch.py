@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 
 from . import processes
 from .attribution import Attribution, Observation, total
@@ -19,6 +20,7 @@ from .views import View
 # Where an error of that kind would count as evidence, this many readings in a row must agree.
 _REPEATS = 3
 _REPEATS_UNDER_CHURN = 12
+_UNSEEN_LAG_SECONDS = 2.0
 
 
 class UnreadableError(Exception):
@@ -159,6 +161,17 @@ class DeviceWatch:
             return judgement
         advice = self.view.advice if self.view else ""
         return dataclasses.replace(judgement, advice=advice, restless=self.tracker.restless)
+
+    @property
+    def may_hide_a_lag(self) -> bool:
+        """Whether memory that passes for another's may be that of a process of ours which has only just ended.
+
+        If that process took as much as the other freed, between the same two readings, no step shows it.
+        """
+        account, ended_at = self.tracker.account, self.tracker.ended_at
+        if not account or account.basis != "listed" or ended_at is None:
+            return False
+        return time.time() - ended_at < _UNSEEN_LAG_SECONDS and bool(self._rise(self.last) or self.last.reading.error)
 
     def _judge_now(self) -> Judgement:
         self.observe(None)

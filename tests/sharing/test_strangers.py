@@ -1,6 +1,7 @@
 """Beside programs that the driver does not show as they are: no false alarm, no false kill, and no missed leak."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -8,7 +9,20 @@ import pytest
 
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, cli, deaf, forever, give_back, hold, in_background, lease_text, python, wait_for
+from support import (
+    CONTEXT,
+    Gate,
+    cli,
+    deaf,
+    forever,
+    give_back,
+    hold,
+    in_background,
+    kill,
+    lease_text,
+    python,
+    wait_for,
+)
 
 OWN, HOST_PIDS = {}, {"pid_offset": 4_000_000}
 NOTHING, NO_SIZES = {"hide_processes": 1}, {"usage_not_available": 1}
@@ -194,6 +208,45 @@ def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, 
     assert "cgroup" in call.result().report.evidence
     gpu.set(leak_bytes="256MiB")
     held(in_background(stage.with_report))
+
+
+@pytest.mark.parametrize("ending", ["support.hold('1GiB'); os._exit(0)", "subprocess.run(CHILD)"])
+def test_a_process_that_comes_and_goes_unseen_in_place_of_a_stranger_of_its_size_is_waited_for(
+    gpu, program, stranger, tmp_path, ending
+):
+    gpu.set(**NOTHING)
+    gate, seen = Gate(tmp_path), Gate(tmp_path, "seen")
+    caller = program(f"""
+        import contextlib, os, subprocess, sys, simgpu, support, vacate
+        from vacate_monitors.steps import Account
+        CHILD = [sys.executable, "-c", "import support; support.hold('1GiB')"]
+
+        def record(account, step, real=Account.record):
+            real(account, step)
+            if account.rises:
+                support.Gate({str(tmp_path)!r}, "seen").arrive()
+
+        def work():
+            subprocess.Popen(["sleep", "600"])
+            support.Gate({str(tmp_path)!r}).pass_through()
+            {ending}
+
+        Account.record = record
+        with contextlib.suppress(vacate.StageCrashedError):
+            vacate.stage(work)()
+        sys.exit(simgpu.Ledger().used() > 0)
+    """)
+    gate.news()
+    other = stranger("1GiB")
+    seen.news()
+    kill(caller.pid, signal.SIGSTOP)
+    other.leave()
+    wait_for(lambda: not gpu.holdings())
+    gpu.set(release_lag_ms=1000)
+    gate.open()
+    wait_for(lambda: any(one.state == "releasing" for one in gpu.holdings()))
+    kill(caller.pid, signal.SIGCONT)
+    assert caller.wait(60) == 0, caller.stderr.read()
 
 
 def test_a_question_imports_nothing_under_the_code_that_it_interrupts(gpu):

@@ -164,6 +164,15 @@ class Baseline:
             judgement, verdict=Verdict.UNVERIFIED, evidence=evidence, held=None, waits_for=sibling
         )
 
+    def outwait_unseen_lag(self, timeout: float, cancel: Cancel, on_wait: Callable[[], None]) -> None:
+        """After a clear verdict. What stays is still taken for another's, so this delays and never withholds."""
+        until = (self._first_check or 0) + timeout
+        for watch in self.watches:
+            while watch.may_hide_a_lag and time.monotonic() < until and cancel.level is not Level.HURRY:
+                on_wait()
+                time.sleep(_USUAL_POLL[0])
+                watch.observe(None)
+
     def _beside(self, watch: DeviceWatch, running: Sequence[Record]) -> Judgement | None:
         earlier = {one.id for one in running if self._restored or (one.id, watch.uuid) in self._siblings_floors}
         at_once, level, now = watch.uuid in self._fell_at_once, watch.last.reading.used, time.monotonic()

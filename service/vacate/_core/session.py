@@ -339,6 +339,8 @@ class Session:
             notice, timeout = Notice(spec.who, caller.emit), spec.options.release_timeout
             on_wait = functools.partial(lease.update, watches, verifying=True) if lease else lambda: None
             judgements.append(with_holders(await_release(self._baseline, timeout, caller.cancel, notice, on_wait)))
+            if judgements[-1].clear:
+                self._baseline.outwait_unseen_lag(timeout, caller.cancel, on_wait)
         self._phases.end("release")
         return combine(judgements or [Judgement(Verdict.NO_GPU, f"no GPU was used or checked, since {choice.absence}")])
 

@@ -38,7 +38,8 @@ def install() -> None:
 def _answer(*_: object) -> None:
     """It imports nothing, since the code that it has interrupted may be importing, or walking `sys.modules`."""
     with contextlib.suppress(Exception):  # it must never reach the code that it has interrupted
-        with contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)) as connection:
+        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        with contextlib.closing(connection):
             connection.settimeout(_PATIENCE)
             connection.connect(address(os.getpid()))
             if peer_of(connection)[1] not in (0, os.getuid(), os.geteuid()):
