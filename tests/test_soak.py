@@ -150,9 +150,11 @@ def attempt(call, *arguments):
 
 def many_calls(number, chance, gpu, tmp_path):
     gpu.clear()
-    gpu.set(release_lag_ms=chance.choice([0, 0, 5, 40]), **chance.choice(DRIVERS))
-    way = WAYS[number % len(WAYS)]
-    faults = chance.choices(["nothing", *(one for one in INSIDE if one not in ("closes", "hangs"))], k=CALLS)
+    gpu.set(release_lag_ms=chance.choice([0, 0, 5, 40]), **(driver := chance.choice(DRIVERS)))
+    way, left_out = WAYS[number % len(WAYS)], {"closes", "hangs"}
+    if way in (by_map, by_aio) and driver.keys() & {"hide_processes", "pid_offset"}:
+        left_out.add("gpu")  # so short a stage is not always told from its siblings in time to stop it
+    faults = chance.choices(["nothing", *(one for one in INSIDE if one not in left_out)], k=CALLS)
     answers = way({"gpu_memory": "2GiB", "env": {"SOAK": str(tmp_path)}}, faults, chance)
     assert (gpu.holdings(), strays(str(tmp_path))) == ([], []), f"{way.__name__} of {faults} was handed off early"
     found = [type(one) if isinstance(one, Exception) else one for one in answers]

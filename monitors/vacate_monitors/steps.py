@@ -148,7 +148,10 @@ class Account(msgspec.Struct):
         rivals = [amount for amount, _ in self._others()]
         distances = {extra: min((abs(size + extra - one) for one in rivals), default=size) for extra in _SIGNATURES}
         enough = max(self._band + 1, min(2 * self._band + 1, max(distances.values())))
-        return [extra for extra, distance in distances.items() if distance >= enough][:_SIGNATURE_CHOICES]
+        choices = [extra for extra, distance in distances.items() if distance >= enough]
+        # The last rise of such a size may be the signature of a sibling that is as large as we are.
+        taken = next((rise.size for rise in reversed(self.rises) if rise.size in _SIGNATURES), 0)
+        return ([extra for extra in choices if abs(extra - taken) > self._band] or choices)[:_SIGNATURE_CHOICES]
 
     def take_its_word(self, size: int, signature: int) -> None:
         """A worker that has no entry is about to end. It says that it held `size`, and has just added `signature`."""

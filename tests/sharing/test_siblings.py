@@ -7,7 +7,9 @@ import sys
 import pytest
 
 import vacate
+from simgpu import MiB
 from support import Gate, deaf, hold, in_background, lease_text, wait_for
+from vacate_monitors.steps import Account, Step
 
 DRIVERS = [{}, {"pid_offset": 4_000_000}, {"hide_processes": 1}, {"usage_not_available": 1}]
 shared = vacate.stage(hold, gpu_memory="4GiB", release_timeout=1)
@@ -35,6 +37,19 @@ def test_a_stage_gets_its_verdict_while_a_later_sibling_runs_on(gpu, tmp_path, k
     second.open()
     assert isinstance(error, vacate.MemoryNotReleasedError if leak else type(None)), error
     assert long.exception() is None or leak
+
+
+@pytest.mark.parametrize("theirs", [40 * MiB, 52 * MiB, 84 * MiB, 128 * MiB])
+def test_a_worker_does_not_sign_like_a_sibling_of_its_size_that_has_just_signed(theirs):
+    size, account = 1324 * MiB, Account(0, 0)
+    account.record(Step(at=1, level=2 * size))
+    account.record(Step(at=2, level=2 * size + theirs))
+    assert account.signatures(size)
+    for ours in account.signatures(size):
+        signed = account.copy()
+        signed.take_its_word(size, ours)
+        signed.record(Step(at=3, level=size + ours))
+        assert signed.total == size + ours, "the sibling's memory paid for ours"
 
 
 def test_the_wait_for_a_sibling_that_cannot_say_what_it_holds_has_a_bound(gpu, tmp_path):
