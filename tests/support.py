@@ -1,6 +1,7 @@
 """Helpers for tests and for the stages in them. Workers import this, so it stays light."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -41,6 +42,16 @@ def kill(pid, number=9):
     """Signal one process that this test, or the product under it, started."""
     assert pid > 1 and pid not in (os.getpid(), os.getpgrp())
     os.kill(pid, number)
+
+
+def suspend(pid):
+    """Stop a process while it is outside the simulated driver, whose lock it would otherwise keep from everyone."""
+    with open(Path(os.environ["SIMGPU_DIR"], "lock")) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        kill(pid, signal.SIGSTOP)
+        for thread in psutil.Process(pid).threads():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                wait_for(lambda id=thread.id: psutil.Process(id).status() == psutil.STATUS_STOPPED, "it to stop")
 
 
 def forever():

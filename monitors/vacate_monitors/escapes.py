@@ -34,6 +34,9 @@ class _Signs(NamedTuple):
     unconfined_ended: bool  # one that had CUDA, or that may have loaded it unseen
     child_may_have: bool  # some child ended, or has CUDA loaded and does not use the stage's own devices
 
+    def with_those_of(self, other: "_Signs") -> "_Signs":
+        return _Signs(*map(max, self, other))
+
 
 _NO_SIGNS = _Signs(False, False, False)
 
@@ -56,7 +59,7 @@ class EscapeWatch:
         self._faults: int | None = None
         self._suspects: set[int] = set()  # unconfined processes, apart from those long seen without CUDA
         self._looks_without_cuda: collections.Counter[int] = collections.Counter()
-        self._unchecked = _NO_SIGNS  # those of looks in which a device could not be read
+        self._unchecked = _NO_SIGNS  # those that came after a reading, or with a failed one
         self._due = 0.0
         self._ever_had_cuda = False
         self._problem: str | None = None
@@ -104,7 +107,7 @@ class EscapeWatch:
             return []
         if self._ready and not self._others and not self._problem:
             return []
-        signs = _Signs(*map(max, self._signs_in(tree, contexts, uses_own), self._unchecked))
+        signs = self._signs_in(tree, contexts, uses_own).with_those_of(self._unchecked)
         self._ever_had_cuda |= signs.has_cuda
         self._late |= signs.has_cuda and not self._ready
         if self._reader is None:
@@ -115,7 +118,7 @@ class EscapeWatch:
             return []
         self._due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         self._unchecked = _NO_SIGNS
-        found = [watch for watch in self._others if self._is_used(watch, signs, contexts, last)]
+        found = [watch for watch in self._others if self._is_used(watch, signs, contexts, uses_own, last)]
         self._others = [watch for watch in self._others if watch not in found]
         self._late = False
         return found
@@ -127,11 +130,13 @@ class EscapeWatch:
         with_cuda = set(filter(processes.has_gpu_library, unconfined))
         # A program can change its own environment, which /proc does not show.
         programs = () if uses_own else (process.pid for process in tree if not process.forked)
+        program_has_cuda = any(map(processes.has_gpu_library, programs))
+        pids = {pid for pid in pids if "VmRSS" in processes.status(pid)}  # one on its way out has no mappings to show
         child_ended = bool(self._pids - pids) or faults != self._faults
         signs = _Signs(
             has_cuda=bool(contexts or with_cuda),
             unconfined_ended=bool(self._suspects - pids),
-            child_may_have=child_ended or any(map(processes.has_gpu_library, programs)),
+            child_may_have=child_ended or program_has_cuda,
         )
         looks = collections.Counter({pid: self._looks_without_cuda[pid] + 1 for pid in unconfined - with_cuda})
         self._pids, self._faults, self._looks_without_cuda = pids, faults, looks
@@ -144,20 +149,25 @@ class EscapeWatch:
             return "VmRSS" in processes.status(pid)
         return not set(value.split(",")) <= {*self._names, "", "-1"}
 
-    def _is_used(self, watch: DeviceWatch, signs: _Signs, contexts: Collection[str], last: bool) -> bool:
+    def _is_used(
+        self, watch: DeviceWatch, signs: _Signs, contexts: Collection[str], uses_own: bool, last: bool
+    ) -> bool:
         before = watch.last
         if self._late:  # what was listed at the baseline may be ours
             watch.attribution.earlier.clear()
         now = watch.observe(self._root)
         if now.reading.error:
-            watch.last, self._unchecked = before, signs
+            watch.last, self._unchecked = before, signs.with_those_of(self._unchecked)
             used = last and (signs.has_cuda or signs.unconfined_ended) and not now.reading.torn
         else:
             departed = total({one: size for one, size in before.neighbours.items() if one not in now.neighbours})
             rise = (now.unowned or 0) - (before.unowned or 0) - departed  # a neighbour's memory may lag, too
             was_idle = (before.unowned or 0) <= TOLERANCE and not before.unknown
             used = bool(now.ours) or watch.uuid[4:] in contexts
-            if rise > TOLERANCE and not used:
+            if rise > TOLERANCE and not used:  # the reading is newer than the signs, and so may be the rise's cause
+                tree = [process for process in processes.descendants(self._root) if process.alive]
+                self._unchecked = self._signs_in(tree, contexts, uses_own).with_those_of(self._unchecked)
+                signs = signs.with_those_of(self._unchecked)
                 suspected = signs.unconfined_ended or (signs.child_may_have and was_idle)
                 used = signs.has_cuda or (suspected and not self._leased(watch.uuid))
         if used:

@@ -11,6 +11,7 @@ import simgpu
 import vacate
 from simgpu import GiB
 from support import CONTEXT, cli, hold, in_background, python, wait_for, write
+from vacate_monitors.escapes import EscapeWatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:vacate.*which it was not given")
 
@@ -69,6 +70,27 @@ def test_memory_on_another_device_withholds_the_outputs(two, way, knobs, gpus):
     assert (
         caught.value.report.gpu_held_bytes == 4 * GiB + CONTEXT and two.devices[1].uuid in caught.value.report.devices
     )
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_child_that_takes_memory_between_the_look_at_the_tree_and_the_reading_is_noticed(
+    two, gate, monkeypatch, ends
+):
+    def work():
+        gate.pass_through()
+        child = python_child("pass" if ends else "time.sleep(600)")
+        return child.wait() if ends else child.stdout.readline()
+
+    def read_late(self, watch, signs, *rest, real=EscapeWatch._is_used):
+        if not any(signs):
+            gate.open()
+            wait_for(lambda: two.used(1) > 4 * GiB and (not ends or two.holdings()[0].state != "running"))
+        return real(self, watch, signs, *rest)
+
+    two.set(hold_release=1, hide_processes=1)
+    monkeypatch.setattr(EscapeWatch, "_is_used", read_late)
+    with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
+        vacate.stage(lambda: os.system("true") or work(), gpus=1, release_timeout=0.1)()
 
 
 def test_the_call_waits_for_that_memory_and_says_that_no_lease_covered_it(two):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import vacate
-from support import Gate, deaf, hold, in_background, kill, python, wait_for
+from support import Gate, deaf, hold, in_background, kill, python, suspend, wait_for
 from vacate_stages.transport.output import Relay
 
 DAMAGE = {
@@ -30,7 +30,7 @@ DAMAGE = {
 def test_a_lost_lease_still_holds_its_gpu_and_is_restored(gpu, gate, program, tmp_path, caplog, damage, holder):
     first = program(f"import support, vacate\ngate = support.Gate({str(tmp_path)!r})\n{holder}")
     gate.news()
-    kill(first.pid, signal.SIGSTOP)  # so that the newcomer certainly looks before the holder can restore anything
+    suspend(first.pid)  # so that the newcomer certainly looks before the holder can restore anything
     DAMAGE[damage](tmp_path / "runtime")
     second = in_background(vacate.stage(hold), "12GiB")
     wait_for(lambda: second.done() or "is waiting" in caplog.text)
@@ -46,7 +46,7 @@ def test_a_lost_lease_holds_up_no_other_gpu(machine, gate, program, tmp_path):
     rig = machine(gpus=2)
     first = program(f"import support, vacate\nvacate.stage(support.hold)('12GiB', support.Gate({str(tmp_path)!r}))")
     gate.news()
-    kill(first.pid, signal.SIGSTOP)
+    suspend(first.pid)
     shutil.rmtree(tmp_path / "runtime")
     assert in_background(vacate.stage(hold), "12GiB").result(60) and not rig.events("oom")
 

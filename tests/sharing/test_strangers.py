@@ -21,6 +21,7 @@ from support import (
     kill,
     lease_text,
     python,
+    suspend,
     wait_for,
 )
 
@@ -239,7 +240,7 @@ def test_a_process_that_comes_and_goes_unseen_in_place_of_a_stranger_of_its_size
     gate.news()
     other = stranger("1GiB")
     seen.news()
-    kill(caller.pid, signal.SIGSTOP)
+    suspend(caller.pid)
     other.leave()
     wait_for(lambda: not gpu.holdings())
     gpu.set(release_lag_ms=1000)

@@ -12,7 +12,7 @@ import pytest
 
 import simgpu
 import vacate
-from support import Gate, alive, cli, hold, in_background, kill, leases, note, notes, python, wait_for, write
+from support import Gate, alive, cli, hold, in_background, kill, leases, note, notes, python, suspend, wait_for, write
 from vacate._core import warm as pool
 
 DRIVERS = [{}, {"hide_processes": 1}, {"pid_offset": 4_000_000}]
@@ -78,7 +78,7 @@ def test_it_gives_way_while_its_caller_is_suspended(gpu, gate, program, tmp_path
         print(*(report.verdict for report in vacate.release()))
     """)
     gate.news()
-    kill(caller.pid, signal.SIGSTOP)
+    suspend(caller.pid)
     running = Gate(tmp_path, "train")
     trainer = in_background(vacate.stage(lambda: (simgpu.Ledger().used(), hold("12GiB", running))))
     running.news()
