@@ -56,6 +56,7 @@ class EscapeWatch:
         self._ready = False
         self._late = False  # a process may have reached another device before the baselines were read
         self._pids: set[int] = set()
+        self._unreaped: set[int] = set()  # those whose end has been noted, and that still exist
         self._faults: int | None = None
         self._suspects: set[int] = set()  # unconfined processes, apart from those long seen without CUDA
         self._looks_without_cuda: collections.Counter[int] = collections.Counter()
@@ -132,7 +133,9 @@ class EscapeWatch:
         programs = () if uses_own else (process.pid for process in tree if not process.forked)
         program_has_cuda = any(map(processes.has_gpu_library, programs))
         pids = {pid for pid in pids if "VmRSS" in processes.status(pid)}  # one on its way out has no mappings to show
-        child_ended = bool(self._pids - pids) or faults != self._faults
+        ended = (self._pids | {process.pid for process in tree}) - pids - self._unreaped
+        self._unreaped = set(filter(processes.find, self._unreaped | ended))
+        child_ended = bool(ended) or faults != self._faults
         signs = _Signs(
             has_cuda=bool(contexts or with_cuda),
             unconfined_ended=bool(self._suspects - pids),
@@ -165,7 +168,7 @@ class EscapeWatch:
             was_idle = (before.unowned or 0) <= TOLERANCE and not before.unknown
             used = bool(now.ours) or watch.uuid[4:] in contexts
             if rise > TOLERANCE and not used:  # the reading is newer than the signs, and so may be the rise's cause
-                tree = [process for process in processes.descendants(self._root) if process.alive]
+                tree = processes.descendants(self._root)  # with the dead, since a child that was never seen may be one
                 self._unchecked = self._signs_in(tree, contexts, uses_own).with_those_of(self._unchecked)
                 signs = signs.with_those_of(self._unchecked)
                 suspected = signs.unconfined_ended or (signs.child_may_have and was_idle)

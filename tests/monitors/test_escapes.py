@@ -3,14 +3,13 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
 import simgpu
 import vacate
 from simgpu import GiB
-from support import CONTEXT, cli, hold, in_background, python, wait_for, write
+from support import CONTEXT, Gate, cli, hold, in_background, python, wait_for, write
 from vacate_monitors.escapes import EscapeWatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:vacate.*which it was not given")
@@ -72,21 +71,26 @@ def test_memory_on_another_device_withholds_the_outputs(two, way, knobs, gpus):
     )
 
 
-@pytest.mark.parametrize("ends", [False, True])
+@pytest.mark.parametrize("then", ["runs on", "is reaped", "is not reaped"])
 def test_a_child_that_takes_memory_between_the_look_at_the_tree_and_the_reading_is_noticed(
-    two, gate, monkeypatch, ends
+    two, gate, monkeypatch, tmp_path, then
 ):
     def work():
         gate.pass_through()
-        child = python_child("pass" if ends else "time.sleep(600)")
-        return child.wait() if ends else child.stdout.readline()
+        child = python_child("time.sleep(600)" if then == "runs on" else "pass")
+        child.wait() if then == "is reaped" else child.stdout.readline()
+        read.news()
 
     def read_late(self, watch, signs, *rest, real=EscapeWatch._is_used):
-        if not any(signs):
-            gate.open()
-            wait_for(lambda: two.used(1) > 4 * GiB and (not ends or two.holdings()[0].state != "running"))
-        return real(self, watch, signs, *rest)
+        if any(signs):
+            return real(self, watch, signs, *rest)
+        gate.open()
+        wait_for(lambda: two.used(1) > 4 * GiB and (then == "runs on" or two.holdings()[0].state != "running"))
+        used = real(self, watch, signs, *rest)
+        read.arrive()
+        return used
 
+    read = Gate(tmp_path, "read")
     two.set(hold_release=1, hide_processes=1)
     monkeypatch.setattr(EscapeWatch, "_is_used", read_late)
     with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
@@ -150,7 +154,6 @@ def test_a_device_that_fails_as_an_escaped_child_ends_is_unverified(two):
 def test_a_child_with_its_own_environment_and_no_cuda_is_not_blamed_for_a_stranger(two, gate, stranger, monkeypatch):
     def shell_out():
         child = subprocess.Popen(["sleep", "600"], env={"PATH": os.defpath})
-        time.sleep(2)  # the child's own length of life
         gate.pass_through()
         child.kill()
         child.wait()
@@ -159,8 +162,10 @@ def test_a_child_with_its_own_environment_and_no_cuda_is_not_blamed_for_a_strang
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "1")
         other = stranger("1GiB")
+    looks, signs_in = [], EscapeWatch._signs_in
+    monkeypatch.setattr(EscapeWatch, "_signs_in", lambda *args: looks.append(gate.arrived) or signs_in(*args))
     call = in_background(vacate.stage(shell_out, gpus=0, release_timeout=0.1).with_report)
-    gate.news()
+    wait_for(lambda: sum(looks) > 11, "the child to have been seen for long without CUDA")
     other("allocate('1GiB')")
     gate.open()
     assert call.result().report.verdict == "no_gpu"
