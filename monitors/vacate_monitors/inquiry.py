@@ -3,7 +3,7 @@
 import contextlib
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from .attribution import total
@@ -121,8 +121,11 @@ class Inquiry:
                     elif signature := self._sign(account, ask, size):
                         account.take_its_word(size, signature)
 
-    def sign_children(self, gpu: DeviceWatch, tree: Sequence[Process], worker: int) -> None:
-        """A child gives no warning of its end, so it gets its signature as soon as a stranger of its size appears."""
+    def sign_children(self, gpu: DeviceWatch, tree: Sequence[Process], worker: int, read: Callable[[], None]) -> None:
+        """A child gives no warning of its end, so it gets its signature as soon as a stranger of its size appears.
+
+        It may end as soon as it is let go, so its new size is `read` into the account while it still waits.
+        """
         account, sizes = (
             gpu.tracker.account,
             {pid: gpu.last.ours.get(one) for one, pid in gpu.attribution.owners.items()},
@@ -130,12 +133,15 @@ class Inquiry:
         for child in (process for process in tree if process.pid != worker and process.pid not in gpu.signatures):
             if account and (size := sizes.get(child.pid)) and account.has_rival(size):
                 with self._witnesses.call(child, gpu.cuda_uuid) as ask:
-                    gpu.signatures[child.pid] = self._sign(account, ask, size)
+                    gpu.signatures[child.pid] = self._sign(account, ask, size, read)
 
-    def _sign(self, account: Account, ask: Conversation, size: int) -> int:
+    def _sign(self, account: Account, ask: Conversation, size: int, read: Callable[[], None] = lambda: None) -> int:
         """A stranger could free just as much, so the worker adds an unusual amount to its own."""
         choices = account.signatures(size)
-        return extra if choices and ask("take", extra := _chance.choice(choices)) and ask("keep") else 0
+        if not (choices and ask("take", extra := _chance.choice(choices))):
+            return 0
+        read()
+        return extra if ask("keep") else 0
 
     def _context_cost(self, gpu: DeviceWatch, ask: Conversation) -> int | None:
         """If it is not known, the process makes a second context. The total must rise and fall alike, twice."""

@@ -90,7 +90,7 @@ class Sampler:
         if any([self.inquiry.place(gpu, self.tree, urgent=urgent) for gpu in self.gpus]):  # noqa: C419 - ask of each
             self.glance()
         for gpu in self.gpus if len(self.tree) > 1 else ():
-            self.inquiry.sign_children(gpu, self.tree, self._worker)
+            self.inquiry.sign_children(gpu, self.tree, self._worker, self.glance)
 
     def sample_last(self, loaded_cuda: bool, contexts: Collection[str], *, is_being_ended: bool) -> None:
         """Sample just before the worker leaves. `contexts` are the UUIDs, with no prefix, of its CUDA contexts.

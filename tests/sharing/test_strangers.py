@@ -24,6 +24,7 @@ from support import (
     suspend,
     wait_for,
 )
+from vacate_monitors.inquiry import Inquiry
 
 OWN, HOST_PIDS = {}, {"pid_offset": 4_000_000}
 NOTHING, NO_SIZES = {"hide_processes": 1}, {"usage_not_available": 1}
@@ -123,6 +124,30 @@ def test_a_command_is_released_beside_a_stranger_that_has_grown(gpu, gate, outsi
         wait_for(lambda: gpu.used_by_pid()[gate.news()] > GiB + CONTEXT)
     gate.open()
     assert command.wait(60) == 0, command.stderr.read()
+
+
+@pytest.mark.parametrize("leak", [0, 256 * MiB])
+def test_a_child_that_ends_right_after_its_signature_is_known_by_it(gpu, gate, outsider, tmp_path, monkeypatch, leak):
+    sign_children = Inquiry.sign_children
+
+    def end_it_before_the_next_reading(inquiry, watch, *args):
+        sign_children(inquiry, watch, *args)
+        for pid in watch.signatures:
+            gate.open()
+            wait_for(lambda pid=pid: not os.path.exists(f"/proc/{pid}"))
+
+    def work():
+        child(f"support.hold('1GiB', support.Gate({str(tmp_path)!r}))").wait()
+
+    monkeypatch.setattr(Inquiry, "sign_children", end_it_before_the_next_reading)
+    gpu.set(release_lag_ms=500, leak_bytes=leak)
+    call = in_background(vacate.stage(work, gpu_memory="2GiB", release_timeout=3).with_report)
+    gate.news()
+    outsider("1GiB")
+    if leak:
+        held(call)
+    else:
+        assert call.result().report.verdict == "released"
 
 
 def test_a_child_that_uses_cuda_and_is_never_listed_is_judged_by_levels(gpu, tmp_path):
