@@ -141,7 +141,11 @@ class Account(msgspec.Struct):
         )
 
     def has_rival(self, size: int) -> bool:
-        return any(abs(amount - size) <= self._band for amount, _ in self._others())
+        """Any stretch of a burst of rises counts, since one program may have started just as another grew."""
+        totals = (itertools.accumulate((0, *(rise.size for rise in run))) for run in _runs(self.rises, _BURST_SECONDS))
+        stretches = (end - start for run in totals for start, end in itertools.combinations(run, 2))
+        amounts = itertools.chain((amount for amount, _ in self._others()), stretches)
+        return any(abs(amount - size) <= self._band for amount in amounts)
 
     def signatures(self, size: int) -> list[int]:
         """What a process of that size could add to it, so that no stranger is likely to free the same amount."""

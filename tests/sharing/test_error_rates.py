@@ -59,3 +59,11 @@ def owed_after(*changes, start=4000):
 )
 def test_only_a_fall_that_is_known_by_its_size_pays_a_debt(changes, owed):
     assert owed_after(*changes) == owed
+
+
+@pytest.mark.parametrize(("size", "is_rival"), [(1324, True), (3372, True), (4396, True), (4096, False), (2000, False)])
+def test_a_stranger_that_starts_in_two_steps_just_as_another_grows_is_a_rival(size, is_rival):
+    account = Account(0, 0, exact=True)
+    for at, level in [(1.0, 3072), (1.1, 3372), (1.2, 4396)]:
+        account.record(Step(at, level * MiB))
+    assert account.has_rival(size * MiB) == is_rival

@@ -112,14 +112,33 @@ def test_a_leak_of_a_child_that_died_earlier_is_caught(gpu, gate, outsider, knob
     held(call)
 
 
+VACATE_THAT_COUNTS_ITS_READINGS = """
+import runpy, sys
+from vacate_monitors.steps import Account
+
+record, readings = Account.record, open(sys.argv.pop(1), "ab", buffering=0)
+Account.record = lambda account, step: (record(account, step), readings.write(b"."))
+runpy.run_module("vacate", run_name="__main__")
+"""
+
+
 @pytest.mark.parametrize("knobs", KNOWN, ids=str)
 def test_a_command_is_released_beside_a_stranger_that_has_grown(gpu, gate, outsider, program, tmp_path, knobs):
+    def let_it_be_read():
+        """Changes between the same two readings cannot be told apart. One reading may be under way already."""
+        enough = readings.stat().st_size + 2
+        wait_for(lambda: readings.stat().st_size >= enough)
+
     gpu.set(release_lag_ms=50, **knobs)
     trainer, code = outsider("1GiB"), f"import support; support.hold('1GiB', support.Gate({str(tmp_path)!r}))"
-    command = program([sys.executable, "-m", "vacate", "exec", "--gpu-memory=2GiB", "--", sys.executable, "-c", code])
+    (readings := tmp_path / "readings").touch()
+    counting = [sys.executable, "-c", VACATE_THAT_COUNTS_ITS_READINGS, str(readings)]
+    command = program([*counting, "exec", "--gpu-memory=2GiB", "--", sys.executable, "-c", code])
     gate.news()
     trainer("allocate('3GiB')")
+    let_it_be_read()
     outsider("1GiB")
+    let_it_be_read()
     if knobs is OWN:  # the newcomer is of the command's own size, so the command takes a signature
         wait_for(lambda: gpu.used_by_pid()[gate.news()] > GiB + CONTEXT)
     gate.open()
