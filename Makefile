@@ -73,7 +73,7 @@ test-image: $(VENV)/ready
 
 test-flink: $(VENV)/ready
 	mvn -q -B -f tests/flink/pom.xml dependency:copy-dependencies -DoutputDirectory=$(abspath $(VENV))/flink
-	FLINK_JARS=$(abspath $(VENV))/flink $(BIN)/pytest $(PYTEST_FLAGS) tests/flink
+	FLINK_JARS=$(abspath $(VENV))/flink $(BIN)/pytest $(PYTEST_FLAGS) --timeout 600 tests/flink
 
 # Needs Debian's prometheus, chromium, chromium-driver and systemd packages.
 test-deploy: $(VENV)/ready

@@ -52,7 +52,9 @@ def test_an_isolated_pardo_runs_in_several_sdk_processes_that_queue_for_the_gpu(
 
 def test_transform_gives_the_same_values(gpu, flink):
     on_the_cpu, path = transform.options(gpus=0), jobs.write_rows("rows.csv")
-    done = [on_the_cpu(jobs.preprocessing_fn, path, beam_args=flags) for flags in (list(flink), [])]
+    # Otherwise Flink starts new SDK processes for each phase, and each of them imports TensorFlow.
+    on_flink = [*flink, "--environment_cache_millis=60000"]
+    done = [on_the_cpu(jobs.preprocessing_fn, path, beam_args=flags) for flags in (on_flink, [])]
     remote, embedded = (vacate.stage(jobs.columns_of, gpus=0)(one) for one in done)
     assert remote.pop("x") == pytest.approx(embedded.pop("x"), abs=1e-6) and remote == embedded
     assert not gpu.events("context"), "Flink's SDK processes, which are outside the stage, must get no GPU"
