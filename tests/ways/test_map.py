@@ -32,6 +32,7 @@ from support import (
     python,
     wait_for,
 )
+from vacate_stages.process.tree import ProcessTree
 
 
 @functools.cache
@@ -207,11 +208,24 @@ def test_a_slow_iterator_does_not_use_up_the_timeout():
     assert [one.calls for one in vacate.stage(abs, timeout=1).map.with_report(items).reports] == [2]
 
 
-def test_a_worker_that_dies_between_items_costs_no_item(gate):
+@pytest.mark.parametrize("noticed", [True, False])
+def test_a_worker_that_dies_between_items_costs_no_item(gate, monkeypatch, noticed):
+    send, stopped = ProcessTree.send, []
+
+    def send_and_wake_the_supervisor(tree, message):
+        sent = send(tree, message)
+        while stopped:
+            kill(stopped.pop(), signal.SIGCONT)
+        return sent
+
     def items():
         yield 1
-        kill(pid := gate.news())
-        wait_for(lambda: not alive(pid))
+        worker = psutil.Process(gate.news())
+        if not noticed:
+            kill(worker.ppid(), signal.SIGSTOP)
+        kill(worker.pid)
+        wait_for(lambda: not worker.is_running() if noticed else not alive(worker.pid) and worker.num_threads() == 1)
+        stopped.extend([] if noticed else [worker.ppid()])
         yield 2
 
     def work(item):
@@ -219,6 +233,7 @@ def test_a_worker_that_dies_between_items_costs_no_item(gate):
             threading.Timer(0.5, gate.arrive, [os.getpid()]).start()
         return item
 
+    monkeypatch.setattr(ProcessTree, "send", send_and_wake_the_supervisor)
     assert vacate.stage(work).map(items()) == [1, 2]
 
 

@@ -45,6 +45,7 @@ class _Sent(NamedTuple):
     job: Job | None  # None for the word to finish
     at: float
     item: int | None
+    delivered: bool = True
 
 
 class _Phases:
@@ -155,7 +156,8 @@ class Session:
         try:
             if self._spec.options.timeout:
                 self._tree.set_deadline(self._spec.options.timeout)
-            self._tree.send(job or Finish())
+            if not self._tree.send(job or Finish()):
+                self._unanswered[-1] = self._unanswered[-1]._replace(delivered=False)
             if not self._heartbeat:
                 self._heartbeat = time.monotonic()
                 self._phases.end("start")
@@ -273,7 +275,8 @@ class Session:
             return False
         if tree.leaving:
             return not (tree.leaving.waits or tree.leaving.failure)
-        if not self._unanswered or tree.ended.teardown_began < self._unanswered[0].at:
+        oldest = self._unanswered[0] if self._unanswered else None
+        if oldest is None or not oldest.delivered or tree.ended.teardown_began < oldest.at:
             return True
         return not (tree.accepted or tree.ended.timed_out)
 

@@ -103,10 +103,11 @@ class ProcessTree:
         for relay in self._relays:
             relay.inlet.close()
 
-    def send(self, message: Job | Finish) -> None:
+    def send(self, message: Job | Finish) -> bool:
+        """False if the worker was no longer there to get it."""
         if isinstance(message, Job) and self._filters != warnings.filters:
             self._filters, message = list(warnings.filters), message._replace(warning_filters=alerts.snapshot())
-        self._worker.channel.send(message)
+        return self._worker.channel.send(message)
 
     def set_deadline(self, seconds: float | None) -> None:
         """Have the supervisor end the tree after this long, even if the caller is suspended by then."""
