@@ -133,15 +133,14 @@ class Inquiry:
         for child in (process for process in tree if process.pid != worker and process.pid not in gpu.signatures):
             if account and (size := sizes.get(child.pid)) and account.has_rival(size):
                 with self._witnesses.call(child, gpu.cuda_uuid) as ask:
-                    gpu.signatures[child.pid] = self._sign(account, ask, size, read)
+                    gpu.signatures[child.pid] = self._sign(account, ask, size)
+                    if gpu.signatures[child.pid]:
+                        read()
 
-    def _sign(self, account: Account, ask: Conversation, size: int, read: Callable[[], None] = lambda: None) -> int:
+    def _sign(self, account: Account, ask: Conversation, size: int) -> int:
         """A stranger could free just as much, so the worker adds an unusual amount to its own."""
         choices = account.signatures(size)
-        if not (choices and ask("take", extra := _chance.choice(choices))):
-            return 0
-        read()
-        return extra if ask("keep") else 0
+        return extra if choices and ask("take", extra := _chance.choice(choices)) and ask("keep") else 0
 
     def _context_cost(self, gpu: DeviceWatch, ask: Conversation) -> int | None:
         """If it is not known, the process makes a second context. The total must rise and fall alike, twice."""

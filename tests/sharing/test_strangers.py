@@ -163,10 +163,9 @@ def test_a_child_that_ends_right_after_its_signature_is_known_by_it(gpu, gate, o
     call = in_background(vacate.stage(work, gpu_memory="2GiB", release_timeout=3).with_report)
     gate.news()
     outsider("1GiB")
-    if leak:
-        held(call)
-    else:
-        assert call.result().report.verdict == "released"
+    report = held(call).report if leak else call.result().report
+    assert (report.verdict, report.gpu_held_bytes) == ("held" if leak else "released", leak)
+    assert report.gpu_peak_bytes == GiB + CONTEXT, "the signature is not the stage's use"
 
 
 def test_a_child_that_uses_cuda_and_is_never_listed_is_judged_by_levels(gpu, tmp_path):

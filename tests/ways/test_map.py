@@ -223,9 +223,9 @@ def test_a_worker_that_dies_between_items_costs_no_item(gate, monkeypatch, notic
         worker = psutil.Process(gate.news())
         if not noticed:
             kill(worker.ppid(), signal.SIGSTOP)
+            stopped.append(worker.ppid())
         kill(worker.pid)
         wait_for(lambda: not worker.is_running() if noticed else not alive(worker.pid) and worker.num_threads() == 1)
-        stopped.extend([] if noticed else [worker.ppid()])
         yield 2
 
     def work(item):
