@@ -15,7 +15,7 @@ from simgpu import GiB
 from support import ROOT, Gate, alive, cli, hold, in_background, wait_for
 
 HERE = Path(__file__).parent
-STORED = HERE / "v1"
+STORED = HERE / "f3a195d"
 RELEASE = "f3a195d"
 BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
