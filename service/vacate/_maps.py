@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
-from ._core import mapping
-from ._core.spec import Caller, StageSpec
+from ._core.maps import mapping
+from ._core.spec import RunContext, StageSpec
 from ._display import notebook
 from ._nodes import BoundCall, Node
 from ._report import Result
@@ -53,7 +53,7 @@ class StageMap(Generic[T]):
             raise TypeError(f"a node has no items yet; give {self._spec.name}.map.bind(node) to vacate.run")
         check_iterables(self._spec, iterables)
         bars = notebook.Bars.if_shown()
-        caller = Caller(emit=bars.emitter(self._spec.name)) if bars else Caller()
+        caller = RunContext(emit=bars.emitter(self._spec.name)) if bars else RunContext()
         finished = mapping.call(self._spec, iterables, kwargs, options, caller)
         return Result(finished.result().value, [worker.report for worker in finished.outcome.workers])
 

@@ -3,7 +3,7 @@
 import operator
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from ._core.mapping import MapOptions
+from ._core.maps.mapping import MapOptions
 from ._core.spec import StageSpec
 
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
+from ._core.admission.deadlocks import DeadlockGuard
 from ._core.cancel import Cancel, Level, NotStarted
 from ._core.gate import Outcome, Sealed, not_released
-from ._core.pins import Pin
 from ._core.request import Call
-from ._core.resident import Resident
+from ._core.running.loaded_worker import LoadedWorker
 from ._core.spec import StageSpec
 from ._errors import MemoryNotReleasedError, StageError
 from ._report import Report, Status
@@ -25,7 +25,7 @@ class StageSession(Generic[T]):
     def __init__(self, spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._spec, self._call = spec, (spec.function, args, kwargs)
         self._worker: _Worker | None = None
-        self._pin: Pin | None = None
+        self._pin: DeadlockGuard | None = None
 
     @property
     def report(self) -> Report | None:
@@ -35,7 +35,7 @@ class StageSession(Generic[T]):
         if self._pin:
             raise RuntimeError(f"{self._spec.who} is open already. For a second worker, call .session(...) again.")
         self._worker = _Worker(self._spec)
-        self._pin = Pin({self._worker.start(self._call)})
+        self._pin = DeadlockGuard({self._worker.start(self._call)})
         return cast(T, Handle(self._worker))
 
     def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
@@ -52,7 +52,7 @@ class _Worker:
     def __init__(self, spec: StageSpec) -> None:
         self.spec = spec
         self.outcome: Outcome | None = None
-        self._resident = Resident(spec, self._note_end)
+        self._resident = LoadedWorker(spec, self._note_end)
         self._output_dir = self._resident.home / "files"
         self._report = Report(stage=spec.name, status=Status.FAILED, kind="session")  # for a value that cannot be read
         self._told = False  # the user has had the error that it ended with

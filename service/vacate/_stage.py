@@ -16,7 +16,7 @@ from vacate_stages.process import jobs
 
 from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
-from ._core.spec import Caller, StageSpec
+from ._core.spec import RunContext, StageSpec
 from ._maps import StageMap
 from ._nodes import BoundCall, Node
 from ._options import Options, StageOptions
@@ -68,7 +68,7 @@ class Stage(Generic[P, T]):
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> direct.Finished:
         if self._spec.options.keep_warm and not self._spec.options.publish_to:
             return warm.call(self._spec, args, kwargs, cancel)
-        return direct.call(self._spec, args, kwargs, caller=Caller(cancel=cancel))
+        return direct.call(self._spec, args, kwargs, context=RunContext(cancel=cancel))
 
     @property
     def map(self) -> StageMap[T]:

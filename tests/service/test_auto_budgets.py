@@ -12,7 +12,7 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import CONTEXT, Gate, cli, hold, in_background, lease_text, leases, note, notes, python, wait_for, write
-from vacate._core import learning
+from vacate._core.admission import learned_budgets
 from vacate._store import peaks
 from vacate_stages.limits import caps
 
@@ -30,7 +30,7 @@ def budget(stage, *args):
 
 
 def margin(size):
-    return learning.with_margin(simgpu.parse_size(size) + CONTEXT)
+    return learned_budgets.with_margin(simgpu.parse_size(size) + CONTEXT)
 
 
 def files():

@@ -20,7 +20,7 @@ from vacate_stages.process.tree import ProcessTree
 
 from .._core import direct
 from .._core.gate import Gate
-from .._core.spec import Caller, StageSpec
+from .._core.spec import RunContext, StageSpec
 from .._errors import StageCrashedError, StageTimeoutError, VacateError
 from .._options import Options
 from .._report import Status
@@ -84,7 +84,7 @@ def _run(argv: list[str], options: Options) -> int:
     signals = _Signals(shares_group=group is not None)
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     name = options.name or os.path.basename(argv[0])
-    gate = Gate(options, direct.Returning())  # a command that fails has a result too: its exit code
+    gate = Gate(options, direct.DropWithheld())  # a command that fails has a result too: its exit code
     options = dataclasses.replace(options, publish_to=None)
     spec = StageSpec(
         program.run,
@@ -95,12 +95,12 @@ def _run(argv: list[str], options: Options) -> int:
         code=(options.name,) if options.name else tuple(argv),
         repeatable=not _input_is_a_stream(),
     )
-    caller = Caller(on_start=signals.forward_to)
+    caller = RunContext(on_start=signals.forward_to)
     try:
         if gate.publish_to:
             publishing.check(gate.publish_to)
         arguments = argv, group, signals.ignored, bool(gate.publish_to), _place_in_input()
-        finished = direct.call(spec, arguments, {}, direct.Returning(), caller)
+        finished = direct.call(spec, arguments, {}, direct.DropWithheld(), caller)
     except VacateError as error:
         stop(str(error), terminal.FAILED)
     outcome = finished.outcome

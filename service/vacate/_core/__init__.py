@@ -1,5 +1,5 @@
 """The one lifecycle behind every front end.
 
 admit -> start -> [ job, job, ... ] -> tear down -> verify -> publish
-`-------------------- Session --------------------------'     `Gate'
+`------------------- WorkerRun -------------------------'     `Gate'
 """

@@ -18,13 +18,13 @@ from .._errors import StageError
 from .._report import Report, Result
 from .._store.files import unique_name, write_json
 from .._store.scratch import Scratch
-from . import diagnosis, lifecycle
 from .gate import Baselines, Destination, Outcome, Sealed
 from .request import Request
-from .spec import Caller, StageSpec
+from .running import diagnosis, lifecycle
+from .spec import RunContext, StageSpec
 
 
-class Returning:
+class DropWithheld:
     """The destination of a direct call: publishing is the call's return, and a withheld value is dropped."""
 
     next_step = "run it again"
@@ -36,7 +36,7 @@ class Returning:
         return ()
 
 
-class Keeping(Returning):
+class SaveWithheld(DropWithheld):
     """The same, except that a withheld value is kept beside the call's files."""
 
     next_step = "call it again"
@@ -82,15 +82,15 @@ def call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     destination: Destination | None = None,
-    caller: Caller | None = None,
+    context: RunContext | None = None,
 ) -> Finished:
     """Run the spec's function through the lifecycle."""
     home = new_home(spec)
     with contextlib.closing(new_scratch(spec)) as scratch:
         request = Request.write(spec, (spec.function, args, kwargs), scratch.path, home / "files", temporary=True)
-        caller = dataclasses.replace(caller or Caller(), on_queued=scratch.guard)
-        with caller.cancel.deferring_signals():
-            outcome = lifecycle.run(spec, request, destination or Keeping(home), caller)
+        context = dataclasses.replace(context or RunContext(), on_queued=scratch.guard)
+        with context.cancel.deferring_signals():
+            outcome = lifecycle.run(spec, request, destination or SaveWithheld(home), context)
         return Finished.of(outcome)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job
 from vacate_stages.transport import generators, pickling, values
-from vacate_stages.transport.blame import TransportError
+from vacate_stages.transport.pickle_errors import TransportError
 
 from .._errors import StageError
 from .._events import log

@@ -13,8 +13,8 @@ from vacate_stages.limits.environment import LEASE
 from .._leases import devices
 from .._leases.lease import Lease, capacity
 from .._options import Options
-from .admission import admit
-from .spec import Caller
+from .admission.waiting import admit
+from .spec import RunContext
 
 _innermost: contextvars.ContextVar[str | None] = contextvars.ContextVar("vacate_reservation", default=None)
 _open: list[Lease] = []
@@ -35,18 +35,20 @@ def reserve(
 
 @contextlib.contextmanager
 def _reserved(options: Options) -> Iterator[tuple[str, ...]]:
-    caller = Caller()
-    chosen = devices.choose(caller.driver, "the reservation", options, os.environ, ordered=True).devices[: options.gpus]
+    context = RunContext()
+    chosen = devices.choose(context.driver, "the reservation", options, os.environ, ordered=True).devices[
+        : options.gpus
+    ]
     if not chosen:
         yield ()
         return
-    with holding("reserve", options, chosen, caller):
+    with holding("reserve", options, chosen, context):
         yield tuple(device.uuid for device in chosen)
 
 
 @contextlib.contextmanager
 def holding(
-    name: str, options: Options, chosen: Sequence[Device], caller: Caller, *, needs_free_room: bool = True
+    name: str, options: Options, chosen: Sequence[Device], context: RunContext, *, needs_free_room: bool = True
 ) -> Iterator[None]:
     """Wait for a reservation of all the `chosen` devices, and let the block's stages draw on it."""
     with _lock:
@@ -54,7 +56,7 @@ def holding(
     options = dataclasses.replace(options, gpus=len({device.memory_id for device in chosen}))
     lease = Lease(name, options, chosen, parent, reservation=True, needs_free_room=needs_free_room)
     try:
-        admit(lease, "the reservation", options.release_timeout, caller)
+        admit(lease, "the reservation", options.release_timeout, context)
         with _announced(lease):
             yield
     finally:

@@ -50,7 +50,7 @@ class StageSpec:
 
 
 @dataclass(frozen=True)
-class Caller:
+class RunContext:
     """What a session needs from the front end that opens it."""
 
     driver: drivers.Driver = field(default_factory=drivers.system)

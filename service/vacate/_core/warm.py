@@ -23,13 +23,13 @@ from . import direct
 from .cancel import Cancel, Level, NotStarted
 from .direct import Finished
 from .gate import Outcome, Sealed, summary
-from .resident import Resident
-from .spec import Caller, StageSpec
+from .running.loaded_worker import LoadedWorker
+from .spec import RunContext, StageSpec
 
 MOST_WORKERS = 16
 
 
-class Owner:
+class WarmSlot:
     """Has one warm worker for all the calls that name it. If a worker's memory stays, the next call fails."""
 
     def __init__(self) -> None:
@@ -57,15 +57,15 @@ class _Pool:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._workers: dict[Hashable, Resident] = {}  # the one that was used last comes last
+        self._workers: dict[Hashable, LoadedWorker] = {}  # the one that was used last comes last
         self._lock = threading.RLock()
 
-    def find(self, spec: StageSpec, key: Hashable) -> tuple[Resident, list[Resident]]:
+    def find(self, spec: StageSpec, key: Hashable) -> tuple[LoadedWorker, list[LoadedWorker]]:
         """The worker for this call, and any that it replaces."""
         with self._lock:
             found, replaced = self._workers.pop(key, None), []
             if found is None or found.closed:
-                found = Resident(dataclasses.replace(spec, kind="warm"), _listener(key))
+                found = LoadedWorker(dataclasses.replace(spec, kind="warm"), _listener(key))
                 self._workers = {key: one for key, one in self._workers.items() if not one.closed}
                 replaced = [one for one in self._workers.values() if _replaces(spec, one.spec)]
                 replaced = replaced or [*self._workers.values()][: max(0, len(self._workers) + 1 - MOST_WORKERS)]
@@ -74,11 +74,11 @@ class _Pool:
             self._workers[key] = found
             return found, replaced
 
-    def under(self, key: Hashable) -> list[Resident]:
+    def under(self, key: Hashable) -> list[LoadedWorker]:
         with self._lock:
             return [self._workers[key]] if key in self._workers else []
 
-    def all(self) -> list[Resident]:
+    def all(self) -> list[LoadedWorker]:
         with self._lock:
             return list(self._workers.values())
 
@@ -88,7 +88,7 @@ _call_numbers = itertools.count(1)
 
 
 def call(
-    spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel, owner: Owner | None = None
+    spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel, owner: WarmSlot | None = None
 ) -> Finished:
     began = time.monotonic()
     if (key := owner or _key(spec)) is None:
@@ -99,7 +99,7 @@ def call(
             for outcome in _end_all(replaced, cancel):
                 _warn_of(outcome)
             if resident.may_wait_for_us:  # a call of its own either runs, or says what is in its way
-                return direct.call(spec, args, kwargs, caller=Caller(cancel=cancel))
+                return direct.call(spec, args, kwargs, context=RunContext(cancel=cancel))
             with resident.turn(cancel):
                 if not resident.closed:
                     try:
@@ -111,7 +111,7 @@ def call(
 
 
 def _call(
-    resident: Resident, function: Any, call: tuple[None, Any, Any], began: float, owner: Owner | None
+    resident: LoadedWorker, function: Any, call: tuple[None, Any, Any], began: float, owner: WarmSlot | None
 ) -> Finished:
     written, output_dir = resident.write(call, function), f"{resident.home}/files-{next(_call_numbers)}"
     try:
@@ -143,14 +143,14 @@ def _call(
 
 
 def _listener(key: Hashable) -> Callable[[Outcome], None]:
-    return key.note_end if isinstance(key, Owner) else _warn_of
+    return key.note_end if isinstance(key, WarmSlot) else _warn_of
 
 
-def _load(resident: Resident, function: Any, first: values.Written, output_dir: str) -> bool:
+def _load(resident: LoadedWorker, function: Any, first: values.Written, output_dir: str) -> bool:
     return resident.load((functools.partial, (function,), {}), Path(output_dir), first.libraries(function))
 
 
-def _early(resident: Resident, answer: Sealed | BaseException, report: Report) -> Finished:
+def _early(resident: LoadedWorker, answer: Sealed | BaseException, report: Report) -> Finished:
     if isinstance(answer, Sealed):
         return Finished(Outcome(report), resident.open_early(answer, report))
     report = dataclasses.replace(report, status=Status.FAILED, error=summary(answer))
@@ -188,7 +188,7 @@ def release() -> list[Report]:
     return _release(_pool.all())
 
 
-def _release(residents: Sequence[Resident]) -> list[Report]:
+def _release(residents: Sequence[LoadedWorker]) -> list[Report]:
     cancel, outcomes = Cancel(), []
     with cancel.deferring_signals():
         outcomes = _end_all(residents, cancel)
@@ -199,7 +199,7 @@ def _release(residents: Sequence[Resident]) -> list[Report]:
     return [outcome.report for outcome in outcomes]
 
 
-def _end_all(residents: Sequence[Resident], cancel: Cancel) -> list[Outcome]:
+def _end_all(residents: Sequence[LoadedWorker], cancel: Cancel) -> list[Outcome]:
     outcomes = []
     for resident in (one for one in residents if not one.may_wait_for_us):
         with contextlib.suppress(NotStarted), resident.turn(cancel):

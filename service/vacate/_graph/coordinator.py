@@ -17,10 +17,10 @@ from typing import Any, TypeVar, overload
 
 from vacate_monitors import drivers
 
-from .._core import diagnosis, preloads
 from .._core.cancel import Cancel, Level
 from .._core.gate import Outcome
-from .._core.spec import Caller
+from .._core.running import diagnosis, preloads
+from .._core.spec import RunContext
 from .._display import notebook
 from .._errors import VacateError
 from .._events import Event, EventKind
@@ -201,7 +201,7 @@ class _Coordinator:
             self._news.put((step, _event(step, kind, message, done=done, total=total)))
 
         try:
-            outcome = task.work(Caller(self._tasks.driver, self._cancel, emit))
+            outcome = task.work(RunContext(self._tasks.driver, self._cancel, emit))
         except BaseException as error:
             refusal = (
                 diagnosis.of_refusal(step.call.spec, error)

@@ -17,19 +17,20 @@ from vacate_monitors.verdict import Verdict
 from vacate_stages.messages import VALUE_FILE
 from vacate_stages.transport import spool, values
 
-from .._core import lifecycle, mapping
 from .._core.cancel import Level
-from .._core.ending import Ending
 from .._core.gate import Baselines, Gate, Outcome, Sealed
-from .._core.map_results import Results
+from .._core.maps import mapping
+from .._core.maps.results import Results
 from .._core.request import Request
-from .._core.spec import Caller, StageSpec
+from .._core.running import lifecycle
+from .._core.running.worker_exit import WorkerExit
+from .._core.spec import RunContext, StageSpec
 from .._maps import check_iterables
 from .._report import Report, Status, report_from_dict
 from .._store import items
 from .._store.workspace import FORMAT, MAP_FILE, Manifest
+from .destination import WorkspaceDestination, as_published, can_be_judged, reuse, verified_again
 from .keys import Key, Keys
-from .shelves import Shelves, as_published, can_be_judged, reuse, verified_again
 
 _POLL_SECONDS = 0.02
 
@@ -38,22 +39,22 @@ _POLL_SECONDS = 0.02
 class MapTask:
     spec: StageSpec
     options: mapping.MapOptions
-    shelves: Shelves
+    shelves: WorkspaceDestination
     keys: Keys
     shelved: set[str] | None  # the attempts that had a manifest when the run began; None unless it resumes
 
-    def run(self, read_iterables: Callable[[], list[Any]], request: Request, caller: Caller) -> Outcome:
+    def run(self, read_iterables: Callable[[], list[Any]], request: Request, context: RunContext) -> Outcome:
         spec, folder = self.spec, request.folder
         with contextlib.closing(_RememberedResults(folder, self.shelves, self.keys)) as results:
             try:
                 check_iterables(spec, iterables := read_iterables())
-                if self.shelved is not None and (held := results.find_earlier(spec, caller, self.shelved)):
+                if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
                     return lifecycle.through_gate(Gate(spec.options, results), held)
                 request = dataclasses.replace(request, keep_open=(*request.keep_open, results.log.lock.fd))
-                outcome = mapping.Run(spec, request, self.options, results, results, caller).take(iterables)
+                outcome = mapping.Run(spec, request, self.options, results, results, context).take(iterables)
                 if not (results.same and outcome.output):
                     return outcome
-                return reuse(as_published(spec).with_options(publish_to=None), results.same, results.shelves(), caller)
+                return reuse(as_published(spec).with_options(publish_to=None), results.same, results.shelves(), context)
             finally:
                 if not (results.computed or results.shelved or os.path.isdir(request.output_dir)):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -64,16 +65,16 @@ class _Earlier:
     """An earlier attempt at the same map."""
 
     folder: Path
-    endings: dict[int, Ending]  # of the workers whose items may be used
+    endings: dict[int, WorkerExit]  # of the workers whose items may be used
     spools: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)  # our number for each, and its size
 
 
 class _RememberedResults(Results):
     """It is also the map's destination, since the key of the whole is known only once all items have been read."""
 
-    next_step = Shelves.next_step
+    next_step = WorkspaceDestination.next_step
 
-    def __init__(self, folder: Path, shelves: Shelves, keys: Keys) -> None:
+    def __init__(self, folder: Path, shelves: WorkspaceDestination, keys: Keys) -> None:
         super().__init__(folder, temporary=False)
         self.log = items.ItemLog(folder, items.Header(FORMAT, shelves.key.id, time.time()))
         self.computed = self.shelved = False
@@ -84,11 +85,11 @@ class _RememberedResults(Results):
         self._refers = set(shelves.key.refers)
         self._unfinished: dict[int, bytes | None] = {}  # the keys of the items that are being computed
         self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
-        self._used: dict[tuple[Path, int], Ending] = {}  # by attempt and worker
+        self._used: dict[tuple[Path, int], WorkerExit] = {}  # by attempt and worker
         self._origins = 0
         self._all_recalled = True
 
-    def find_earlier(self, spec: StageSpec, caller: Caller, shelved: set[str]) -> Ending | None:
+    def find_earlier(self, spec: StageSpec, context: RunContext, shelved: set[str]) -> WorkerExit | None:
         """Read the earlier attempts, and verify the workers that had no verdict. Gives one that is still not clear."""
         gate, superseded = Gate(spec.options, self), False
         attempts = items.attempts_of(self._run.workspace, self._shelves.key.id, self.folder.name)
@@ -98,14 +99,14 @@ class _RememberedResults(Results):
                 if items.is_running(folder):
                     continue
                 while items.has_live_workers(folder):  # their caller was killed, so they are being ended
-                    if caller.cancel.level >= Level.STOP:
+                    if context.cancel.level >= Level.STOP:
                         return None
                     time.sleep(_POLL_SECONDS)
                 earlier, lines = _Earlier(folder, {}), list(items.lines_in(folder))
                 useful = {line.worker for line in lines}
                 for note in items.workers_in(folder).values():
                     if note.worker in useful and (note.waived or not (superseded and note.baselines)):
-                        if (ending := _ending_of(note, folder, spec, caller)) and not gate.lets_through(
+                        if (ending := _ending_of(note, folder, spec, context)) and not gate.lets_through(
                             ending.judgement
                         ):
                             return dataclasses.replace(ending, sealed=Sealed(str(folder / VALUE_FILE)))
@@ -167,7 +168,7 @@ class _RememberedResults(Results):
     def checkpoint_name(self, index: int) -> str:
         return f"{index}-{(self._unfinished[index] or self.folder.name.encode()).hex()}"
 
-    def earlier_endings(self) -> Sequence[Ending]:
+    def earlier_endings(self) -> Sequence[WorkerExit]:
         return list(self._used.values())
 
     def worker_started(self, worker: int, baselines: list[DeviceBaseline]) -> None:
@@ -182,11 +183,11 @@ class _RememberedResults(Results):
                 items.Line(key, items.state_of(f"{self.folder}/files/{index}"), index, *location, number, worker)
             )
 
-    def worker_ended(self, worker: int, ending: Ending, *, spoiled: bool) -> None:
+    def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
         baselines = [] if ending.judgement.clear else ending.baselines
         items.note_worker(self.folder, items.WorkerNote(worker, baselines, ending.report.to_dict(), spoiled))
 
-    def shelves(self) -> Shelves:
+    def shelves(self) -> WorkspaceDestination:
         key = self._shelves.key
         subject = hashlib.sha256(key.subject.encode() + self._all_items.digest()).hexdigest()
         return dataclasses.replace(
@@ -224,7 +225,7 @@ class _RememberedResults(Results):
             path.unlink(missing_ok=True)
 
 
-def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, caller: Caller) -> Ending | None:
+def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, context: RunContext) -> WorkerExit | None:
     """None if the worker's items must be computed again."""
     if note.report:
         report = report_from_dict(note.report)
@@ -240,9 +241,9 @@ def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, caller: Ca
             kind="map",
         )
     spec = as_published(spec) if note.waived else spec
-    if note.spoiled or not can_be_judged(report, note.baselines, spec.options, caller.driver):
+    if note.spoiled or not can_be_judged(report, note.baselines, spec.options, context.driver):
         return None
-    ending = verified_again(spec, report, note.baselines, caller)
+    ending = verified_again(spec, report, note.baselines, context)
     if note.baselines and ending.judgement.clear:
         items.note_worker(folder, items.WorkerNote(note.worker, [], ending.report.to_dict()))
     return dataclasses.replace(ending, judgement=dataclasses.replace(ending.judgement, waived=note.waived))

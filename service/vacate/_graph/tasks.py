@@ -15,27 +15,28 @@ from vacate_monitors import drivers
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
 from vacate_stages.transport import values
 
-from .._core import lifecycle, mapping
 from .._core.gate import Outcome
+from .._core.maps import mapping
 from .._core.request import Call, Request, all_libraries
-from .._core.spec import Caller, StageSpec
+from .._core.running import lifecycle
+from .._core.spec import RunContext, StageSpec
 from .._events import ALSO_AN_EVENT, log
 from .._nodes import BoundCall, Node, keys_of, whole_of
 from .._report import Status, report_from_dict
 from .._store.checkpoints import Checkpoint
 from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
 from .constants import Constants
+from .destination import WorkspaceDestination, as_published, can_be_judged, reuse
 from .graph import Graph, Step, with_values
 from .keys import Key, Keys
 from .maps import MapTask
-from .shelves import Shelves, as_published, can_be_judged, reuse
 
 
 @dataclass(frozen=True)
 class Task:
     attempt: str
     note: str  # for the user: what is reused, or why not
-    work: Callable[[Caller], Outcome]
+    work: Callable[[RunContext], Outcome]
 
 
 class Tasks:
@@ -54,7 +55,7 @@ class Tasks:
             return self._prepare_map(step)
         spec, args, kwargs, _ = step.call
         key = self._key(step)
-        shelves, note = Shelves(self._run, step.slot, key), ""
+        shelves, note = WorkspaceDestination(self._run, step.slot, key), ""
         if self._resume:
             stored = self._find(step, key)
             if not isinstance(stored, str):
@@ -93,18 +94,22 @@ class Tasks:
 
         options = dataclasses.replace(options, keep_going=self._keep_going)
         task = MapTask(
-            spec, options, Shelves(self._run, step.slot, key), self._keys, self._shelved if self._resume else None
+            spec,
+            options,
+            WorkspaceDestination(self._run, step.slot, key),
+            self._keys,
+            self._shelved if self._resume else None,
         )
         work = functools.partial(self._with_checkpoint, key, request, functools.partial(task.run, items))
         return Task(request.folder.name, note, work)
 
     def _with_checkpoint(
-        self, key: Key, request: Request, work: Callable[[Request, Caller], Outcome], caller: Caller
+        self, key: Key, request: Request, work: Callable[[Request, RunContext], Outcome], context: RunContext
     ) -> Outcome:
         checkpoint, finished = Checkpoint(self._workspace, None if key.doubt else key.id, resume=self._resume), False
         try:
             outcome = work(
-                dataclasses.replace(request, checkpoint=checkpoint.folder, keep_open=(checkpoint.lock.fd,)), caller
+                dataclasses.replace(request, checkpoint=checkpoint.folder, keep_open=(checkpoint.lock.fd,)), context
             )
             finished = outcome.output is not None or outcome.report.status is Status.WITHHELD
             return outcome
@@ -168,8 +173,8 @@ class Tasks:
         return dataclasses.replace(request, libraries=all_libraries(request.libraries, *found))
 
 
-def _compute(spec: StageSpec, shelves: Shelves, request: Request, caller: Caller) -> Outcome:
-    outcome = lifecycle.run(spec, request, shelves, caller)
+def _compute(spec: StageSpec, shelves: WorkspaceDestination, request: Request, context: RunContext) -> Outcome:
+    outcome = lifecycle.run(spec, request, shelves, context)
     if outcome.report.status in (Status.FAILED, Status.SKIPPED):  # only the files that it wrote can be of use
         with contextlib.suppress(OSError):
             for name in (REQUEST_FILE, VALUE_FILE, REFERS_FILE):

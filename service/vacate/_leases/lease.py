@@ -18,8 +18,8 @@ from .._options import Options
 from .._store import upkeep
 from .._store.files import encodable
 from . import policy
-from .markers import Markers
-from .records import Record
+from .eviction import EvictionFiles
+from .records import LeaseRecord
 from .table import LeaseFile, Table, UnknownError
 
 _MPS_SERVER = "nvidia-cuda-mps"  # as much of its name as the kernel keeps
@@ -50,9 +50,9 @@ class Lease:
         self.candidates = {device.memory_id: device for device in devices}
         size = options.gpu_memory
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
-        self.record = Record(1, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
+        self.record = LeaseRecord(1, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
         self.record.kind, self.record.release_timeout = kind, min(options.release_timeout, sys.float_info.max)
-        self.markers = Markers(self.table.root, self.record.id) if kind == "warm" else None
+        self.markers = EvictionFiles(self.table.root, self.record.id) if kind == "warm" else None
         if self.markers:
             self.markers.prepare()
         if reservation:
@@ -83,7 +83,7 @@ class Lease:
 
     def ask(
         self, readings: Mapping[str, Reading], pinned: Collection[str], *, optional: bool
-    ) -> tuple[policy.Decision, list[Record]]:
+    ) -> tuple[policy.Decision, list[LeaseRecord]]:
         """Join the queue, or stay in it, or be admitted. Also gives the other leases. Raises UnknownError."""
         me = self.record
         candidates = {uuid: _candidate(device, readings[uuid]) for uuid, device in self.candidates.items()}
@@ -123,7 +123,7 @@ class Lease:
             self._file.write(me)
         return decision, records
 
-    def _fit_within(self, parent: Record, readings: Mapping[str, Reading]) -> None:
+    def _fit_within(self, parent: LeaseRecord, readings: Mapping[str, Reading]) -> None:
         """Under a lease that is only a bound, a larger budget is cut down to it, where otherwise it is refused."""
         me = self.record
         for uuid, budget in me.wanted.items():
@@ -166,7 +166,7 @@ class Lease:
             if self.markers and not self._over and any(map(self._waits_without_asking, self.table.observe())):
                 self.markers.ask()
 
-    def _waits_without_asking(self, other: Record) -> bool:
+    def _waits_without_asking(self, other: LeaseRecord) -> bool:
         waits = other.kind is None and other.state == "waiting" and other.alive and not other.yields
         return waits and other.parent == self.record.parent and not other.wanted.keys().isdisjoint(self.record.devices)
 
@@ -205,7 +205,7 @@ class Siblings:
     def __init__(self, own: str | None, parent: str | None) -> None:
         self._own, self._parent, self._table = own, parent, Table()
 
-    def on(self, uuids: Collection[str]) -> list[Record] | None:
+    def on(self, uuids: Collection[str]) -> list[LeaseRecord] | None:
         """Those on any of these devices, or None if that cannot be known."""
         try:
             records = self._read(uuids)
@@ -213,10 +213,10 @@ class Siblings:
             return None
         return [one for one in policy.Family(records).unrelated(self._own, self._parent) if {*uuids} & {*one.devices}]
 
-    def ask_to_leave(self, warm: Record) -> None:
-        Markers(self._table.root, warm.id).ask()
+    def ask_to_leave(self, warm: LeaseRecord) -> None:
+        EvictionFiles(self._table.root, warm.id).ask()
 
-    def _read(self, uuids: Collection[str]) -> list[Record]:
+    def _read(self, uuids: Collection[str]) -> list[LeaseRecord]:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self._table.locked())

@@ -13,7 +13,7 @@ from vacate_monitors.drivers.readings import Reading
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import TOLERANCE
 
-from .records import Record
+from .records import LeaseRecord
 
 _SUSPENDED_AFTER = 10.0  # seconds of silence from a waiter, as after Ctrl-Z
 _ALL = 1 << 60
@@ -40,27 +40,27 @@ class Decision:
 class Family:
     """Which lease draws on which."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[LeaseRecord]) -> None:
         self.by_id = {record.id: record for record in records}
 
-    def parent(self, record: Record) -> Record | None:
+    def parent(self, record: LeaseRecord) -> LeaseRecord | None:
         parent = self.by_id.get(record.parent or "")
         return parent if parent and (parent.alive or not record.alive) else None
 
-    def ancestors(self, record: Record) -> list[Record]:
-        found: list[Record] = []
+    def ancestors(self, record: LeaseRecord) -> list[LeaseRecord]:
+        found: list[LeaseRecord] = []
         while (parent := self.parent(found[-1] if found else record)) and parent not in found:
             found.append(parent)
         return found
 
-    def peers(self, record: Record) -> list[Record]:
+    def peers(self, record: LeaseRecord) -> list[LeaseRecord]:
         parent = self.parent(record)
         return [one for one in self.by_id.values() if one.id != record.id and self.parent(one) is parent]
 
-    def with_descendants(self, record: Record) -> list[Record]:
+    def with_descendants(self, record: LeaseRecord) -> list[LeaseRecord]:
         return [record, *(one for one in self.by_id.values() if record in self.ancestors(one))]
 
-    def unrelated(self, own: str | None, parent: str | None) -> list[Record]:
+    def unrelated(self, own: str | None, parent: str | None) -> list[LeaseRecord]:
         """All but the lease `own` with those inside it, and the lease `parent` with those around it."""
         kin = self.with_descendants(self.by_id[own]) if own in self.by_id else []
         if parent in self.by_id and self.by_id[parent].alive:
@@ -68,7 +68,7 @@ class Family:
         return [one for one in self.by_id.values() if one not in kin]
 
 
-def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candidate]) -> Decision:
+def decide(me: LeaseRecord, records: Sequence[LeaseRecord], candidates: Mapping[str, Candidate]) -> Decision:
     family = Family([*records, me])
     decision = _decide(me, family, candidates)
     if decision.answer in ("now", "never"):
@@ -78,17 +78,17 @@ def decide(me: Record, records: Sequence[Record], candidates: Mapping[str, Candi
     return decision if me.optional else dataclasses.replace(decision, in_the_way=_in_the_way(me, family, candidates))
 
 
-def unpromised(me: Record, family: Family, uuid: str, capacity: int) -> int:
+def unpromised(me: LeaseRecord, family: Family, uuid: str, capacity: int) -> int:
     """What the other leases on a device leave for this one."""
     parent = family.parent(me)
     whole = (parent and parent.wanted.get(uuid)) or capacity
     return whole - sum(peer.wanted[uuid] or whole for peer in family.peers(me) if uuid in peer.devices)
 
 
-def _blocked_for_good(me: Record, family: Family, candidates: Mapping[str, Candidate]) -> Decision | None:
+def _blocked_for_good(me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate]) -> Decision | None:
     """Whether it waits for leases that cannot end before it is admitted."""
 
-    def beside(request: Record, pinned: Collection[str]) -> Decision:
+    def beside(request: LeaseRecord, pinned: Collection[str]) -> Decision:
         return _decide(request, family, candidates, gone=family.by_id.keys() - pinned)
 
     pinned = set(me.pinned)
@@ -105,7 +105,7 @@ def _blocked_for_good(me: Record, family: Family, candidates: Mapping[str, Candi
     return Decision("deadlock", decision.reason) if decision.answer == "after_leases" and not me.optional else None
 
 
-def _in_the_way(me: Record, family: Family, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
+def _in_the_way(me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
     """Warm workers whose room it needs. None of them could stay instead."""
     warm = [peer for peer in family.peers(me) if peer.kind == "warm" and peer.devices]
     if not (staying := [one for one in warm if not one.leaving]):
@@ -121,7 +121,9 @@ def _in_the_way(me: Record, family: Family, candidates: Mapping[str, Candidate])
     return ()
 
 
-def _decide(me: Record, family: Family, candidates: Mapping[str, Candidate], gone: set[str] | None = None) -> Decision:
+def _decide(
+    me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate], gone: set[str] | None = None
+) -> Decision:
     """With `gone`, the decision as it would be once those leases have ended."""
     each = {uuid: _decide_one(me, family, uuid, candidates[uuid], gone) for uuid in me.wanted}
     # The best devices first: those that are free now, and among them the roomiest.
@@ -135,7 +137,7 @@ def _decide(me: Record, family: Family, candidates: Mapping[str, Candidate], gon
     return Decision(worst.answer, reasons, out_of_reach=out_of_reach)
 
 
-def _decide_one(me: Record, family: Family, uuid: str, device: Candidate, gone: set[str] | None) -> Decision:
+def _decide_one(me: LeaseRecord, family: Family, uuid: str, device: Candidate, gone: set[str] | None) -> Decision:
     label, budget, entries = device.label, me.wanted[uuid], device.reading.entries or {}
     parent, peers = family.parent(me), family.peers(me)
     holders = [peer for peer in peers if uuid in peer.devices]
@@ -184,14 +186,14 @@ def _decide_one(me: Record, family: Family, uuid: str, device: Candidate, gone: 
     return Decision("now", room=room)
 
 
-def _waits_for(peer: Record, uuid: str, device: Candidate) -> bool:
+def _waits_for(peer: LeaseRecord, uuid: str, device: Candidate) -> bool:
     in_line = peer.state == "waiting" and not peer.yields and peer.silent_for < _SUSPENDED_AFTER
     # The first release's requests do not say which devices are too small for them.
     fits = uuid in peer.wanted and uuid not in peer.yields_on and (peer.wanted[uuid] or 0) <= device.capacity
     return in_line and fits
 
 
-def _uses(holders: Sequence[Record], family: Family, uuid: str, reading: Reading) -> list[int]:
+def _uses(holders: Sequence[LeaseRecord], family: Family, uuid: str, reading: Reading) -> list[int]:
     """How much of the device's use is each holder's. What cannot be shown to be theirs counts as strangers'."""
     uses = []
     for holder in holders:

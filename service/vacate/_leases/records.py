@@ -10,7 +10,7 @@ import msgspec
 from vacate_monitors.baseline import DeviceBaseline
 
 
-class Record(msgspec.Struct, dict=True, eq=False):
+class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     format: Literal[1]
     stage: str
     wanted: dict[str, int | None]  # the budget on each device that would do; None is all of it

@@ -16,8 +16,8 @@ from .._errors import WorkspaceError
 from .._store import upkeep
 from .._store.files import from_json
 from . import anchors, runtime
-from .markers import Markers
-from .records import Record
+from .eviction import EvictionFiles
+from .records import LeaseRecord
 
 _LARGEST_FILE = 1 << 20
 
@@ -47,7 +47,7 @@ class Table:
         except OSError as error:
             raise runtime.unusable(error) from error
 
-    def read(self, *, tidy: bool = True) -> list[Record]:
+    def read(self, *, tidy: bool = True) -> list[LeaseRecord]:
         """Raises UnknownError if a live lease is damaged. With `tidy`, leases that are over are removed."""
         found = []
         for name in os.listdir(self.folder) if tidy or self.folder.exists() else ():
@@ -55,7 +55,7 @@ class Table:
             if alive and record is None:  # without the lock, its owner may have been writing it
                 record, alive = _read_one(self.folder / name)
             if record and record.kind == "warm":
-                (markers := Markers(self.root, record.id)).read_into(record)
+                (markers := EvictionFiles(self.root, record.id)).read_into(record)
                 if record.dead_for >= 0 and markers.verdict():  # it is over, though its caller has yet to notice
                     record.devices, record.baselines = [], []
             if record and (alive or record.baselines):
@@ -66,22 +66,22 @@ class Table:
                 self.forget(name.removesuffix(".json"))
         return found
 
-    def with_lost_leases(self, devices: Iterable[str], records: Iterable[Record]) -> set[str]:
+    def with_lost_leases(self, devices: Iterable[str], records: Iterable[LeaseRecord]) -> set[str]:
         """The devices that are held by a lease whose file is gone. `records` is what `read` has just given."""
         return anchors.with_others(self.root, devices, [record.id for record in records])
 
-    def snapshot(self) -> list[Record]:
+    def snapshot(self) -> list[LeaseRecord]:
         with self.locked():
             return self.read()
 
-    def observe(self) -> list[Record]:
+    def observe(self) -> list[LeaseRecord]:
         """The leases, for an observer: nothing is made, removed or waited for. Raises OSError or UnknownError."""
         return self.read(tidy=False)
 
     def forget(self, lease: str) -> None:
         """Remove all trace of a lease whose holder is dead."""
         self.remove(lease)
-        Markers(self.root, lease).remove()
+        EvictionFiles(self.root, lease).remove()
 
     def remove(self, lease: str) -> None:
         with contextlib.suppress(OSError):
@@ -101,7 +101,7 @@ class LeaseFile:
         """The lease lives for as long as any process has these open."""
         return [one.fd for one in (self._file, self._anchor and self._anchor.file) if one]
 
-    def write(self, record: Record) -> None:
+    def write(self, record: LeaseRecord) -> None:
         if self._file is None or not self._is_in_place():
             self._create()
         assert self._file
@@ -146,7 +146,7 @@ class LeaseFile:
             self._file = lost
 
 
-def _read_one(path: Path) -> tuple[Record | None, bool | None]:
+def _read_one(path: Path) -> tuple[LeaseRecord | None, bool | None]:
     """The record if it is sound, and whether its lease is alive; None for that if the file is no lease."""
     try:
         if path.suffix != ".json" or not stat.S_ISREG(path.lstat().st_mode):
@@ -162,7 +162,7 @@ def _read_one(path: Path) -> tuple[Record | None, bool | None]:
             alive = False
         except BlockingIOError:
             alive = True
-        record = from_json(os.pread(fd, min(status.st_size + 4096, _LARGEST_FILE), 0), Record)
+        record = from_json(os.pread(fd, min(status.st_size + 4096, _LARGEST_FILE), 0), LeaseRecord)
     finally:
         os.close(fd)
     if record is None or record.id != path.stem:

@@ -14,7 +14,7 @@ from vacate_monitors.drivers.readings import NO_MIG_INSTANCE, Device, Inventory,
 from vacate_monitors.verdict import TOLERANCE, Verdict
 
 from .._leases import history
-from .._leases.records import Record
+from .._leases.records import LeaseRecord
 from .._leases.table import Table, UnknownError
 
 FORMAT = 1
@@ -89,7 +89,7 @@ def describe(seen: Look) -> dict[str, Any]:
 
 
 def describe_device(
-    seen: DeviceLook, leases: Sequence[Record], recent: Sequence[dict[str, Any]] = ()
+    seen: DeviceLook, leases: Sequence[LeaseRecord], recent: Sequence[dict[str, Any]] = ()
 ) -> dict[str, Any]:
     uuid, reading = seen.device.memory_id, seen.reading
     entries, here = reading.entries or {}, [lease for lease in leases if uuid in lease.devices]
@@ -121,7 +121,7 @@ def describe_device(
     }
 
 
-def _lease(lease: Record, uuid: str, reading: Reading) -> dict[str, Any]:
+def _lease(lease: LeaseRecord, uuid: str, reading: Reading) -> dict[str, Any]:
     use = lease.use.get(uuid) if lease.alive else None
     if lease.reservation and reading.entries is not None:
         use = reading.entries.get(lease.pid)
@@ -137,7 +137,7 @@ def _lease(lease: Record, uuid: str, reading: Reading) -> dict[str, Any]:
     }
 
 
-def _owner(lease: Record) -> dict[str, Any]:
+def _owner(lease: LeaseRecord) -> dict[str, Any]:
     try:
         user = pwd.getpwuid(lease.uid).pw_name
     except (KeyError, OverflowError):

@@ -82,7 +82,9 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
         spec = StageSpec(self._host.run, self._name, self._options, code=self._step.code)
         if self._owner:
             return warm.call(spec, [bundle], {}, Cancel(), self._owner)
-        return direct.call(dataclasses.replace(spec, descriptors=tuple(bundle.files)), [bundle], {}, direct.Returning())
+        return direct.call(
+            dataclasses.replace(spec, descriptors=tuple(bundle.files)), [bundle], {}, direct.DropWithheld()
+        )
 
     def teardown(self) -> None:
         if hasattr(self, "_lasting"):

@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from vacate_stages.transport import blame, pickling
+from vacate_stages.transport import pickle_errors, pickling
 
 from .._errors import StageError
 
@@ -60,7 +60,7 @@ class Chunker:
         try:
             self._pickler.dump(value)
         except Exception as error:
-            raise StageError(f"{blame.explain(error, [(self._what, value)], self._kind, None)}.") from error
+            raise StageError(f"{pickle_errors.explain(error, [(self._what, value)], self._kind, None)}.") from error
         finally:
             self._pickler.clear_memo()
         return bytearray(self._file.getbuffer())

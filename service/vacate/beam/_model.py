@@ -9,7 +9,7 @@ import apache_beam as beam
 from apache_beam.ml.inference import base
 
 from vacate_stages import frameworks
-from vacate_stages.limits import shortage
+from vacate_stages.limits import oom_detection
 
 from .._events import log
 from ._journal import Journal
@@ -79,7 +79,7 @@ class Infer(base._RunInferenceDoFn):  # type: ignore[misc]
             try:
                 value = function(value)
             except self._exc_class as error:
-                shortage.note_if_behind(error)
+                oom_detection.note_if_behind(error)
                 yield beam.TaggedOutput(failure_tag(number), dead_letter(value, error))
                 return
         yield value
@@ -98,7 +98,7 @@ class Infer(base._RunInferenceDoFn):  # type: ignore[misc]
                 done += rows
                 continue
             except Exception as error:
-                if len(part) == 1 or shortage.can_get_more() or not frameworks.out_of_memory_in(error):
+                if len(part) == 1 or oom_detection.can_get_more() or not frameworks.out_of_memory_in(error):
                     self.journal.change(rows=len(part))
                     raise
             rows = (len(part) + 1) // 2

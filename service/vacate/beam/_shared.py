@@ -16,11 +16,11 @@ class _Owners:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._owners: dict[str, warm.Owner] = collections.defaultdict(warm.Owner)
+        self._owners: dict[str, warm.WarmSlot] = collections.defaultdict(warm.WarmSlot)
         self._users: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
 
-    def join(self, step_id: str) -> warm.Owner:
+    def join(self, step_id: str) -> warm.WarmSlot:
         with self._lock:
             self._users[step_id] += 1
             return self._owners[step_id]

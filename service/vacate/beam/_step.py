@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vacate_stages.limits import shortage
+from vacate_stages.limits import oom_detection
 
 from ._sides import Table
 
@@ -57,7 +57,7 @@ class Bundle(NamedTuple):
 
 def unless_short_of_memory(callback: Any, error: BaseException, element: Any) -> None:
     """Beam's `on_failure_callback`. An element that has passed a learned budget is tried again, and has not failed."""
-    if not shortage.note_if_behind(error) and callback:
+    if not oom_detection.note_if_behind(error) and callback:
         callback(error, element)
 
 

@@ -12,7 +12,7 @@ from apache_beam.runners import common
 from apache_beam.runners.worker import statesampler
 from apache_beam.utils.windowed_value import WindowedBatch
 
-from vacate_stages.limits import shortage
+from vacate_stages.limits import oom_detection
 from vacate_stages.process import worker
 from vacate_stages.transport.failures import ReportedError
 
@@ -127,7 +127,7 @@ class _Attempt:
                 journal.change(at=at, began=(began := time.monotonic()))
                 with journal.time_limit(step.handling.element_seconds if step.handling else None):
                     self.runner.process(element)
-                if shortage.was_noted():
+                if oom_detection.was_noted():
                     raise ReportedError("no_room", "ran out of GPU memory")
                 worker.check_growth(time.monotonic() - began, lambda: journal.change(began=0.0))
             if step.model:

@@ -13,8 +13,9 @@ from vacate_monitors.units import MiB, format_size
 from vacate_monitors.verdict import TOLERANCE, Verdict
 
 from .. import _api as _api  # for the public names in tracebacks
-from .._core import lifecycle, reservation
-from .._core.spec import Caller
+from .._core import reservation
+from .._core.running import lifecycle
+from .._core.spec import RunContext
 from .._errors import MemoryLimitError, MemoryNotReleasedError
 from .._leases import devices
 from .._leases.lease import capacity
@@ -49,8 +50,8 @@ class Case:
         self._stages: list[Report] = []
         self._problems: list[str] = []
         self._notes: list[str] = []
-        self._caller = Caller()
-        self._choice = devices.choose(self._caller.driver, "the test", Options(on_unreleased="warn"), os.environ)
+        self._context = RunContext()
+        self._choice = devices.choose(self._context.driver, "the test", Options(on_unreleased="warn"), os.environ)
         limit = self.settings.gpu_limit
         self.gpu_limit = min((limit.of(capacity(one)) for one in self._choice.devices), default=None) if limit else None
 
@@ -62,7 +63,7 @@ class Case:
         if watched:
             _meters.settle()
         with self._queued(watched):
-            gpus = [_meters.GpuMeter(self._caller.driver, device) for device in watched]
+            gpus = [_meters.GpuMeter(self._context.driver, device) for device in watched]
             try:
                 with lifecycle.observing(self._stages.append), _meters.measuring(gpus) as host:
                     yield
@@ -87,10 +88,10 @@ class Case:
         return self._place(watched, self.gpu_limit) if self.gpu_limit else contextlib.nullcontext()
 
     def _place(self, watched: Sequence[Device], room: int | None) -> contextlib.AbstractContextManager[None]:
-        held = max(_meters.GpuMeter(self._caller.driver, device).held_at_start for device in watched)
+        held = max(_meters.GpuMeter(self._context.driver, device).held_at_start for device in watched)
         options = Options(gpu_memory=Size(min(room + held, *map(capacity, watched))) if room else None)
         name = self._item.name.partition("[")[0]
-        return reservation.holding(name, options, watched, self._caller, needs_free_room=False)
+        return reservation.holding(name, options, watched, self._context, needs_free_room=False)
 
     def _judge(self, gpus: Sequence[_meters.GpuMeter], body_host: int | None, failure: BaseException | None) -> None:
         peaks = [*(gpu.peak() for gpu in gpus), *gpu_peaks(self._stages)]
@@ -164,7 +165,7 @@ class Case:
         used = {uuid for report in self.measured for uuid in report.devices}
         names = {
             one.name + (f" ({format_size(one.capacity)} MIG)" if one.parent else "")
-            for one in self._caller.driver.inventory().devices
+            for one in self._context.driver.inventory().devices
             if one.uuid in used
         }
         machine = " + ".join(sorted(names)) or "CPU"

@@ -34,7 +34,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ParseOptions:
     """How one file's cells are read."""
 
     styles: dict[str, str] = dataclasses.field(default_factory=dict)  # of a CSV file's columns; "" for text
@@ -96,14 +96,14 @@ def flattened(name: str, cells: pa.Array) -> list[tuple[str, pa.Array]]:
     return [(name, cells)]
 
 
-def numbers_of(cells: pa.Array, column: Column, spelling: Spelling) -> tuple[pa.Array, np.ndarray[Any, Any]]:
+def numbers_of(cells: pa.Array, column: Column, spelling: ParseOptions) -> tuple[pa.Array, np.ndarray[Any, Any]]:
     """As `split`, with the values as numbers of the type that the file has."""
     if column.name in spelling.styles:
         cells = _cells.to_numbers(cells, spelling.styles[column.name], whole=column.kind == "int64")
     return split(cells)
 
 
-def _texts_of(cells: pa.Array, column: Column, spelling: Spelling) -> tuple[pa.Array, np.ndarray[Any, Any]]:
+def _texts_of(cells: pa.Array, column: Column, spelling: ParseOptions) -> tuple[pa.Array, np.ndarray[Any, Any]]:
     if column.name in spelling.styles:
         cells = pc.if_else(pc.is_in(cells, pa.array(spelling.text_gaps, cells.type)), None, cells)
     values, lengths = split(cells)
@@ -115,7 +115,7 @@ def _texts_of(cells: pa.Array, column: Column, spelling: Spelling) -> tuple[pa.A
     return texts, lengths
 
 
-def conform(cells: pa.Array, column: Column, spelling: Spelling) -> pa.Array:
+def conform(cells: pa.Array, column: Column, spelling: ParseOptions) -> pa.Array:
     """The column as Transform takes it: for each row, a list of values of the feature's type."""
     values, lengths = (_texts_of if column.kind == "string" else numbers_of)(cells, column, spelling)
     if pa.types.is_floating(values.type) and (column.is_filled or column.kind == "int64"):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ._columns import Column, Spelling, numbers_of
+from ._columns import Column, ParseOptions, numbers_of
 from ._spool import LINE, ArrowProfile, Spooled, read_chunk
 
 Array = np.ndarray[Any, Any]
@@ -26,7 +26,7 @@ class Findings:
     all_whole: bool = True
 
 
-def examine(file: Spooled, columns: Sequence[Column], spelling: Spelling) -> dict[str, Findings]:
+def examine(file: Spooled, columns: Sequence[Column], spelling: ParseOptions) -> dict[str, Findings]:
     found = {column.name: Findings() for column in columns if _needs_a_look(file, column, spelling)}
     before = 0
     for table in map(read_chunk, file.chunks if found else ()):
@@ -44,7 +44,7 @@ def examine(file: Spooled, columns: Sequence[Column], spelling: Spelling) -> dic
     return found
 
 
-def _needs_a_look(file: Spooled, column: Column, spelling: Spelling) -> bool:
+def _needs_a_look(file: Spooled, column: Column, spelling: ParseOptions) -> bool:
     profile = file.profiles.get(column.name)
     if column.kind == "string" or column.blank or profile is None:
         return False

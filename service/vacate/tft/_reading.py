@@ -10,7 +10,7 @@ import pyarrow as pa
 import tensorflow_transform as tft
 
 from . import _fit, _formats, _numbers, _recipe, _schema, _spool, _usage
-from ._columns import Column, Spelling
+from ._columns import Column, ParseOptions
 from ._inputs import Input, InputError
 from ._request import Request
 from ._spool import Spooled
@@ -86,8 +86,8 @@ class Reading:
                 files.append(_spool.spool(source, split, scratch / f"input-{len(files)}", constants, keeps, on_rows))
         return files
 
-    def _check(self, file: Spooled, *, is_inferred: bool) -> Spelling:
-        spelling, sound = Spelling({}, self.recipe.text_gaps, self.recipe.short_times), []
+    def _check(self, file: Spooled, *, is_inferred: bool) -> ParseOptions:
+        spelling, sound = ParseOptions({}, self.recipe.text_gaps, self.recipe.short_times), []
         for column in (one for one in self.layout.columns if file.rows and not one.blank):
             try:
                 spelling.styles.update(_fit.check(file, column))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import tensorflow as tf
 from tfx_bsl.coders import example_coder
 
-from ._columns import ARROW_TYPES, Column, Spelling, conform
+from ._columns import ARROW_TYPES, Column, ParseOptions, conform
 from ._spool import read_chunk, write_chunk
 
 POSITION = "__vacate_position__"  # rides past preprocessing_fn, so that output files keep the rows' order
@@ -23,7 +23,7 @@ _CHUNK_STRIDE = 1 << 32
 class Chunk:
     number: int
     path: str
-    spelling: Spelling
+    spelling: ParseOptions
 
 
 def arrow_schema(columns: Sequence[Column]) -> pa.Schema:
@@ -42,7 +42,7 @@ class ReadChunk(beam.DoFn):  # type: ignore[misc]
             arrays = [
                 conform(rows[column.name].combine_chunks(), column, chunk.spelling)
                 if column.name in rows.column_names and not column.blank
-                else conform(pa.nulls(rows.num_rows), column, Spelling())
+                else conform(pa.nulls(rows.num_rows), column, ParseOptions())
                 for column in self._columns
             ]
             position = np.full(rows.num_rows, chunk.number * _CHUNK_STRIDE + number)

@@ -109,7 +109,7 @@ def _journal(workspace: Path, pipeline: str, _run: str) -> Journal:
     return Journal(Workspace(workspace), [pipeline])
 
 
-class _Artifacts(direct.Returning):
+class _Artifacts(direct.DropWithheld):
     """The destination of a component's outputs. TFX itself publishes them, once the executor returns."""
 
     def __init__(self, outputs: Artifacts) -> None:

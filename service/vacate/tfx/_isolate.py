@@ -14,7 +14,7 @@ from typing import Any, TypeVar, Unpack
 from tfx.dsl.components.base import base_beam_executor, base_component, base_executor, base_node, executor_spec
 from tfx.orchestration import pipeline
 
-from .._core import preloads
+from .._core.running import preloads
 from .._options import StageOptions
 from .._store.files import to_json
 from . import _executor, _launchers

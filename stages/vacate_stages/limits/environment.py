@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from ..frameworks import FRAMEWORKS
 from ..process import answering
-from . import caps, confinement, hook, shortage
+from . import caps, confinement, hook, oom_detection
 from .caps import CAPS, CONTEXT_PROBE, DEVICES, Cap
 
 LEASE = "VACATE_LEASE"
 PER_STAGE = frozenset(
-    {"CUDA_VISIBLE_DEVICES", DEVICES, CAPS, CONTEXT_PROBE, LEASE, shortage.NOTE_FILE, shortage.LEARNED}
+    {"CUDA_VISIBLE_DEVICES", DEVICES, CAPS, CONTEXT_PROBE, LEASE, oom_detection.NOTE_FILE, oom_detection.LEARNED}
 )
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
@@ -48,7 +48,7 @@ def for_template(base: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without_ours(base: Mapping[str, str]) -> dict[str, str]:
-    ours = DEVICES, CAPS, CONTEXT_PROBE, shortage.NOTE_FILE, shortage.LEARNED
+    ours = DEVICES, CAPS, CONTEXT_PROBE, oom_detection.NOTE_FILE, oom_detection.LEARNED
     env = {name: value for name, value in base.items() if name not in ours}
     if "PYTHONPATH" in env:
         env["PYTHONPATH"] = os.pathsep.join(entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != _SITE)
@@ -62,8 +62,8 @@ def install() -> None:
         answering.install()
     if LEASE in os.environ and os.environ.get(DEVICES):
         hook.after_import({one.capped_module: one.watch_start for one in FRAMEWORKS if one.capped_module})
-    if shortage.can_get_more():
-        shortage.install()
+    if oom_detection.can_get_more():
+        oom_detection.install()
     if CAPS in os.environ:
         hook.after_import({one.capped_module: one.apply_caps for one in FRAMEWORKS if one.capped_module})
 
@@ -76,7 +76,7 @@ def _undivided() -> dict[str, Cap]:
 
 def share(processes: int) -> Cap | None:
     """Divide the budget among this process and those that it starts. Returns the smallest share."""
-    if shortage.can_get_more():  # a learned budget is the sum of unequal needs, and the watchdog keeps it
+    if oom_detection.can_get_more():  # a learned budget is the sum of unequal needs, and the watchdog keeps it
         return None
     shares = {entry: cap._replace(budget=cap.budget // processes) for entry, cap in _undivided().items()}
     if not shares:

@@ -7,7 +7,7 @@ import resource
 import signal
 import sys
 
-from ..limits import shortage
+from ..limits import oom_detection
 from ..messages import OUTPUT_VARIABLE
 from ..transport.failures import ReportedError
 from . import worker
@@ -57,10 +57,10 @@ def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool,
 
 def _passed_on(code: int) -> int:
     """If the program crashed, so does the worker: it then counts for `retries` like any crash."""
-    if code and shortage.was_noted():
+    if code and oom_detection.was_noted():
         raise ReportedError("no_room", "ran out of GPU memory")
     if code:
-        shortage.note("failed")
+        oom_detection.note("failed")
     if -code in _CRASHES:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -code != signal.SIGKILL:

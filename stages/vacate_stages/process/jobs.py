@@ -10,7 +10,7 @@ from typing import Any
 
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Done, Job
 from ..transport import failures, spool, values
-from ..transport.blame import TransportError
+from ..transport.pickle_errors import TransportError
 
 
 class Jobs:

@@ -41,7 +41,7 @@ from ..messages import (
     Stop,
     Warned,
 )
-from ..transport import alerts, logs
+from ..transport import logs, warning_relay
 from ..transport.output import Relay
 from . import covering, debugging, tagging
 from .channel import readable
@@ -106,7 +106,7 @@ class ProcessTree:
     def send(self, message: Job | Finish) -> bool:
         """False if the worker was no longer there to get it."""
         if isinstance(message, Job) and self._filters != warnings.filters:
-            self._filters, message = list(warnings.filters), message._replace(warning_filters=alerts.snapshot())
+            self._filters, message = list(warnings.filters), message._replace(warning_filters=warning_relay.snapshot())
         return self._worker.channel.send(message)
 
     def set_deadline(self, seconds: float | None) -> None:
@@ -185,7 +185,7 @@ class ProcessTree:
             logs.deliver(message)
         elif isinstance(message, Warned):
             self._setup.before_relaying()
-            alerts.deliver(message)
+            warning_relay.deliver(message)
         elif isinstance(message, Covered):
             covering.deliver(message)
         elif isinstance(message, Importing):

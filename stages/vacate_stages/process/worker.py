@@ -38,7 +38,7 @@ from ..messages import (
     Start,
 )
 from ..preload import importing, libraries
-from ..transport import alerts, failures, logs, values
+from ..transport import failures, logs, values, warning_relay
 from . import covering, debugging, finishing, reaper, spawning, tagging, threads
 from .channel import Channel, readable
 from .growth import Growth
@@ -111,7 +111,7 @@ class _Worker:
         self._tag = tagging.tag_this_process(start.token)
         channel.send(Accepted())
         _take_streams(fds[:2])
-        sys.stdin, self._warnings = debugging.Input(channel), alerts.Forwarder(channel.send)
+        sys.stdin, self._warnings = debugging.Input(channel), warning_relay.Forwarder(channel.send)
         self._coverage: covering.Meter | None = None
         importing.on_first_slow_library(lambda name: channel.send(Importing(name)))
         spawning.before_first_child(lambda: self._wait_for_caller(Spawning(), _SPAWN_PATIENCE))

@@ -8,10 +8,10 @@ import traceback
 from typing import Any, Literal
 
 from .. import frameworks
-from ..limits import shortage
+from ..limits import oom_detection
 from ..messages import Failure
 from . import exceptions, pickling
-from .blame import TransportError
+from .pickle_errors import TransportError
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -38,7 +38,7 @@ def describe(error: BaseException) -> Failure:
     with contextlib.suppress(Exception):
         summary += f": {error}" if str(error) else ""
         framework = frameworks.out_of_memory_in(error)
-        short = framework is not None or shortage.explains(error)
+        short = framework is not None or oom_detection.explains(error)
         may_fit = framework is not None and framework.may_fit_in_one_piece(str(error))
     added = {name: value for name, value in vars(error).items() if _pickled(value)}  # its own pickling may drop these
     pickled = _pickled((error, error.args, added)) or _pickled((exceptions.lossy(error, _pickled), None, {}))

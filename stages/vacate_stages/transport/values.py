@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..preload import libraries
-from . import blame, classes, mappings, pickling
-from .blame import Outside, TransportError
+from . import classes, mappings, pickle_errors, pickling
+from .pickle_errors import Outside, TransportError
 
 FORMAT = 1
 LARGE = 64 << 10  # smaller buffers stay inside the pickle
@@ -173,7 +173,7 @@ def _unwritable(error: Exception, what: str, path: Path, explain: Callable[[], s
 
 def unwritable_result(error: Exception, what: str, value: Any, path: Path) -> TransportError:
     kind = pickling.ResultPickler
-    return _unwritable(error, what, path, lambda: blame.explain(error, [("result", value)], kind, None))
+    return _unwritable(error, what, path, lambda: pickle_errors.explain(error, [("result", value)], kind, None))
 
 
 class Written(NamedTuple):
@@ -198,7 +198,7 @@ def dump_request(
         pickler, inline = _dump(call, path, pickling.Pickler, borrow=borrow, inline=True, outside=outside)
     except Exception as error:
         named = _named(called or call[0], *call[1:])
-        explain = functools.partial(blame.explain, error, named, pickling.Pickler, outside)
+        explain = functools.partial(pickle_errors.explain, error, named, pickling.Pickler, outside)
         raise _unwritable(error, "input", path, explain) from error
     return Written(str(path) if inline is None else inline, pickler)
 

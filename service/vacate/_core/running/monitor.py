@@ -19,12 +19,12 @@ from vacate_monitors.verdict import TOLERANCE
 from vacate_stages.messages import KilledProcess, Leaving
 from vacate_stages.process.tree import ProcessTree
 
-from .._leases.lease import Lease, Siblings
-from .._options import Options
+from ..._leases.lease import Lease, Siblings
+from ..._options import Options
+from ..admission.learned_budgets import with_margin
+from ..cancel import Cancel, Level
 from .budgets import Breach, GpuBudgets
-from .cancel import Cancel, Level
-from .learning import with_margin
-from .release import Baseline
+from .verification import Baseline
 
 _GLANCE_SECONDS = 0.001
 _LEAVING_SECONDS = 5.0

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.units import MiB
-from vacate_stages.limits import shortage
+from vacate_stages.limits import oom_detection
 
-from .._leases.lease import capacity
-from .._store import peaks
-from .request import Request
-from .spec import Outgrown, StageSpec
+from ..._leases.lease import capacity
+from ..._store import peaks
+from ..request import Request
+from ..spec import Outgrown, StageSpec
 
 RECENT = 10
 _MARGIN, _LEAST_MARGIN, _STEP = 1.15, 256 * MiB, 16 * MiB
@@ -57,10 +57,10 @@ class Learner:
         return budget_for(recent, self._spec.outgrown)
 
     def variables(self, *, learned: bool) -> dict[str, str]:
-        return {shortage.NOTE_FILE: self._note_file} | ({shortage.LEARNED: "1"} if learned else {})
+        return {oom_detection.NOTE_FILE: self._note_file} | ({oom_detection.LEARNED: "1"} if learned else {})
 
     def take_notes(self) -> list[str]:
-        notes = shortage.notes_in(self._note_file)
+        notes = oom_detection.notes_in(self._note_file)
         with contextlib.suppress(OSError):
             os.unlink(self._note_file)
         return notes

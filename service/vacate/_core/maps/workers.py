@@ -11,17 +11,17 @@ from pathlib import Path
 from vacate_stages.messages import Job
 from vacate_stages.transport import exceptions, values
 
-from .._errors import VacateError
-from .._events import EventKind
-from . import diagnosis, lifecycle
-from .cancel import Level, NotStarted
-from .ending import Ending
-from .gate import Gate, Sealed
-from .map_queue import Item, ItemQueue
-from .map_results import Results
-from .request import Request
-from .session import Session
-from .spec import Caller, Outgrown, StageSpec
+from ..._errors import VacateError
+from ..._events import EventKind
+from ..cancel import Level, NotStarted
+from ..gate import Gate, Sealed
+from ..request import Request
+from ..running import diagnosis, lifecycle
+from ..running.worker_exit import WorkerExit
+from ..running.worker_run import WorkerRun
+from ..spec import Outgrown, RunContext, StageSpec
+from .item_queue import Item, ItemQueue
+from .results import Results
 
 
 class Workers:
@@ -31,20 +31,20 @@ class Workers:
         items: ItemQueue,
         results: Results,
         gate: Gate,
-        caller: Caller,
+        context: RunContext,
         return_exceptions: bool,
         keep_going: bool,
     ) -> None:
         self.threads: list[threading.Thread] = []
-        self.endings: list[Ending] = []
+        self.endings: list[WorkerExit] = []
         self.leases: set[str] = set()
         self.failure: BaseException | None = None  # the first, which stops the map
         self.failed_item: int | None = None
         self.failed_items = 0
-        self._spec, self._items, self._results, self._gate, self._caller = spec, items, results, gate, caller
+        self._spec, self._items, self._results, self._gate, self._context = spec, items, results, gate, context
         self._return_exceptions, self._goes_on = return_exceptions, return_exceptions or keep_going
         self._passed_over: list[tuple[BaseException, int]] = []
-        self._context = contextvars.copy_context()
+        self._variables = contextvars.copy_context()
         self._numbers = itertools.count()
         self._running: set[int] = set()  # of the threads, by their numbers
         self._queued: set[int] = set()
@@ -53,15 +53,15 @@ class Workers:
 
     def add(self, request: Request) -> None:
         work = [self._keep_one_at_work, len(self.threads), request]
-        thread = threading.Thread(target=self._context.copy().run, args=work, name=f"vacate-{self._spec.name}")
+        thread = threading.Thread(target=self._variables.copy().run, args=work, name=f"vacate-{self._spec.name}")
         thread.start()
         self.threads.append(thread)
 
     def stop(self, failure: BaseException | None, item: int | None = None) -> None:
         with self._lock:
-            if self.failure is None and self._caller.cancel.level < Level.STOP:
+            if self.failure is None and self._context.cancel.level < Level.STOP:
                 self.failure, self.failed_item = failure, item
-            self._caller.cancel.raise_to(Level.STOP)
+            self._context.cancel.raise_to(Level.STOP)
 
     def fail_item(self, index: int, error: BaseException) -> None:
         if f"item {index} of" not in str(error.args[:1]):
@@ -105,7 +105,7 @@ class Workers:
                 item = in_hand.popleft() if in_hand and not ending.while_idle else None
                 dead_workers = dead_workers + 1 if ending.while_idle and not ending.report.calls else 0
                 blameless = ending.error is None or (ending.while_idle and dead_workers < lifecycle.MOST_DEAD_WORKERS)
-                stopped = self._caller.cancel.level >= Level.STOP
+                stopped = self._context.cancel.level >= Level.STOP
                 self._results.worker_ended(worker, ending, spoiled=not (item or blameless or stopped))
                 if item and spool is not None:
                     self._settle(spec, item, ending, worker, spool, request, in_hand)
@@ -128,9 +128,9 @@ class Workers:
             else error
         )
 
-    def _open(self, place: int, spec: StageSpec, request: Request, *, needed: bool) -> Session | None:
+    def _open(self, place: int, spec: StageSpec, request: Request, *, needed: bool) -> WorkerRun | None:
         def give_up_if_not_needed() -> None:
-            self._caller.on_queued()
+            self._context.on_queued()
             if self._items.complete and not (self._items or needed):
                 raise NotStarted
 
@@ -142,11 +142,11 @@ class Workers:
             self._queued.add(place)
         session = None
         try:
-            caller = dataclasses.replace(self._caller, on_queued=give_up_if_not_needed, optional=optional)
-            session = Session.open(spec, request, caller)
-            self._caller.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
+            context = dataclasses.replace(self._context, on_queued=give_up_if_not_needed, optional=optional)
+            session = WorkerRun.open(spec, request, context)
+            self._context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
         except NotStarted:
-            if self._caller.cancel.level:
+            if self._context.cancel.level:
                 self.stop(None)
         except (VacateError, OSError) as cause:
             self.stop(diagnosis.of_refusal(self._spec, cause))
@@ -160,7 +160,7 @@ class Workers:
 
     def _serve(
         self,
-        session: Session,
+        session: WorkerRun,
         worker: int,
         spool: int,
         request: Request,
@@ -190,7 +190,7 @@ class Workers:
                 self._may_measure = False  # its end teaches the budget, with which the workers that wait can share
                 return
 
-    def _close(self, place: int, session: Session) -> Ending:
+    def _close(self, place: int, session: WorkerRun) -> WorkerExit:
         try:
             ending = session.close()
         finally:
@@ -199,14 +199,14 @@ class Workers:
                 self.leases.discard(session.lease_id)
         self.endings.append(ending)
         if ending.judgement.clear:
-            self._caller.emit(EventKind.VERIFIED, ending.report.evidence)
+            self._context.emit(EventKind.VERIFIED, ending.report.evidence)
         return ending
 
     def _settle(
         self,
         spec: StageSpec,
         item: Item,
-        ending: Ending,
+        ending: WorkerExit,
         worker: int,
         spool: int,
         request: Request,
@@ -215,7 +215,7 @@ class Workers:
         """Decide what becomes of the item that a worker ended with."""
         if ending.sealed:
             self._finish(item, ending.sealed, worker, spool, None)
-        elif self._caller.cancel.level >= Level.STOP or ending.error is None:
+        elif self._context.cancel.level >= Level.STOP or ending.error is None:
             again.appendleft(item)
         elif (left := self._another_try(dataclasses.replace(spec, item=item.index), item.retries, ending)) is None:
             if self._return_exceptions and isinstance(ending.error, VacateError) and ending.error.report is None:
@@ -225,11 +225,11 @@ class Workers:
             shutil.rmtree(request.output_dir / str(item.index), ignore_errors=True)
             again.appendleft(dataclasses.replace(item, retries=left))
 
-    def _another_try(self, spec: StageSpec, retries: int, ending: Ending) -> int | None:
+    def _another_try(self, spec: StageSpec, retries: int, ending: WorkerExit) -> int | None:
         """The retries left, if there is to be another try. What it changes in the spec holds for all later workers."""
-        if not self._gate.lets_through(ending.judgement) or self._caller.cancel.level >= Level.STOP:
+        if not self._gate.lets_through(ending.judgement) or self._context.cancel.level >= Level.STOP:
             return None
-        if (again := lifecycle.another_try(spec, retries, ending, self._caller)) is None:
+        if (again := lifecycle.another_try(spec, retries, ending, self._context)) is None:
             return None
         self._spec = dataclasses.replace(again[0], item=None, outgrown=())
         return again[1]

@@ -9,17 +9,17 @@ from vacate_monitors.units import format_size
 from vacate_stages.messages import VALUE_FILE
 from vacate_stages.transport import values
 
-from .._errors import MemoryLimitError, StageCrashedError, VacateError
-from .._events import ALSO_AN_EVENT, EventKind, log
-from .._leases import history
-from .._report import Report, Status
+from ..._errors import MemoryLimitError, StageCrashedError, VacateError
+from ..._events import ALSO_AN_EVENT, EventKind, log
+from ..._leases import history
+from ..._report import Report, Status
+from ..cancel import NotStarted
+from ..gate import Destination, Gate, Outcome, summary
+from ..request import Request
+from ..spec import RunContext, StageSpec
 from . import diagnosis
-from .cancel import NotStarted
-from .ending import Ending, worst_of
-from .gate import Destination, Gate, Outcome, summary
-from .request import Request
-from .session import Session
-from .spec import Caller, StageSpec
+from .worker_exit import WorkerExit, worst_of
+from .worker_run import WorkerRun
 
 MOST_DEAD_WORKERS = 6
 
@@ -42,9 +42,9 @@ def announce(report: Report) -> None:
         observer(report)
 
 
-def run(spec: StageSpec, request: Request, destination: Destination, caller: Caller) -> Outcome:
+def run(spec: StageSpec, request: Request, destination: Destination, context: RunContext) -> Outcome:
     """Never raises for the stage's sake: its failure is in the outcome."""
-    tries = Tries(spec, destination, caller)
+    tries = RetryLoop(spec, destination, context)
     while session := tries.open(request):
         try:
             session.submit(request.as_only_job())
@@ -55,47 +55,47 @@ def run(spec: StageSpec, request: Request, destination: Destination, caller: Cal
     return tries.outcome()
 
 
-class Tries:
+class RetryLoop:
     """The sessions that one piece of work takes."""
 
-    def __init__(self, spec: StageSpec, destination: Destination, caller: Caller) -> None:
+    def __init__(self, spec: StageSpec, destination: Destination, context: RunContext) -> None:
         self.spec, self.retries = spec, spec.options.retries
-        self._caller, self.gate = caller, Gate(spec.options, destination)
-        self._endings: list[Ending] = []
+        self._context, self.gate = context, Gate(spec.options, destination)
+        self._endings: list[WorkerExit] = []
         self._dead_workers = 0
         self._refusal: BaseException | None = None
 
-    def open(self, request: Request) -> Session | None:
+    def open(self, request: Request) -> WorkerRun | None:
         """None if it cannot start, and then `outcome` says why."""
         try:
             if self._endings:
                 values.remove(request.folder / VALUE_FILE)
                 shutil.rmtree(request.output_dir, ignore_errors=True)
-            return Session.open(self.spec, request, self._caller)
+            return WorkerRun.open(self.spec, request, self._context)
         except NotStarted:
             return None
         except (VacateError, OSError) as cause:
             self._refusal = diagnosis.of_refusal(self.spec, cause)
             return None
 
-    def add(self, ending: Ending) -> None:
+    def add(self, ending: WorkerExit) -> None:
         self._endings.append(ending)
         if all(one.judgement.clear for one in self._endings) and not ending.while_idle:
-            self._caller.emit(EventKind.VERIFIED, ending.report.evidence)
+            self._context.emit(EventKind.VERIFIED, ending.report.evidence)
 
     @property
-    def last(self) -> Ending:
+    def last(self) -> WorkerExit:
         return self._endings[-1]
 
     def again(self) -> bool:
         """Whether the last session's ending calls for another."""
         ending = self.last
-        if not self.gate.lets_through(ending.judgement) or self._caller.cancel.level:
+        if not self.gate.lets_through(ending.judgement) or self._context.cancel.level:
             return False
         if ending.while_idle and self._dead_workers < MOST_DEAD_WORKERS:
             self._dead_workers += 1
             return True
-        if again := another_try(self.spec, self.retries, ending, self._caller):
+        if again := another_try(self.spec, self.retries, ending, self._context):
             self.spec, self.retries = again
         return again is not None
 
@@ -111,19 +111,19 @@ class Tries:
         return outcome
 
 
-def report_of(ending: Ending, withheld: bool = False) -> Report:
+def report_of(ending: WorkerExit, withheld: bool = False) -> Report:
     """For one of a map's workers, which has no gate of its own."""
     if ending.error is None:
         return dataclasses.replace(ending.report, status=Status.WITHHELD) if withheld else ending.report
     return dataclasses.replace(ending.report, status=Status.FAILED, error=summary(ending.error))
 
 
-def through_gate(gate: Gate, ending: Ending) -> Outcome:
+def through_gate(gate: Gate, ending: WorkerExit) -> Outcome:
     outcome = gate.decide(ending.sealed, ending.report, ending.judgement, ending.baselines, ending.error)
     return dataclasses.replace(outcome, warnings=[*ending.warnings, *outcome.warnings], timeline=ending.timeline)
 
 
-def another_try(spec: StageSpec, retries: int, ending: Ending, caller: Caller) -> tuple[StageSpec, int] | None:
+def another_try(spec: StageSpec, retries: int, ending: WorkerExit, context: RunContext) -> tuple[StageSpec, int] | None:
     """If the failure is worth another session, say so, and give the spec for it and the retries left."""
     error = ending.error
     if ending.outgrown:
@@ -142,5 +142,5 @@ def another_try(spec: StageSpec, retries: int, ending: Ending, caller: Caller) -
     else:
         return None
     log.warning("vacate: %s", reason, extra=ALSO_AN_EVENT)
-    caller.emit(EventKind.QUEUED, reason)
+    context.emit(EventKind.QUEUED, reason)
     return spec, retries

@@ -9,13 +9,13 @@ from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement, combine
 from vacate_stages.messages import Fallback
 
-from .._report import Report
-from .gate import Sealed
-from .spec import Outgrown
+from ..._report import Report
+from ..gate import Sealed
+from ..spec import Outgrown
 
 
 @dataclass(frozen=True)
-class Ending:
+class WorkerExit:
     report: Report  # as it stands if the outputs are published
     judgement: Judgement
     baselines: list[DeviceBaseline]
@@ -28,7 +28,7 @@ class Ending:
     outgrown: Outgrown | None = None  # the learned budget that it failed by
 
 
-def worst_of(endings: Sequence[Ending], earlier: str = "") -> Ending:
+def worst_of(endings: Sequence[WorkerExit], earlier: str = "") -> WorkerExit:
     """The last one, with the worst verdict and the highest peaks of all. `earlier` introduces another's evidence."""
     last, reports = endings[-1], [one.report for one in endings]
     if len(endings) == 1:

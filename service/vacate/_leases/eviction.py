@@ -17,7 +17,7 @@ from vacate_monitors.verdict import Judgement, Verdict
 from .._errors import WorkspaceError
 from .._store.files import from_json, write_json
 from . import runtime
-from .records import Record
+from .records import LeaseRecord
 
 _FOLDER = "warm"
 
@@ -29,7 +29,7 @@ class _Stored(msgspec.Struct):
     held: int | None
 
 
-class Markers:
+class EvictionFiles:
     def __init__(self, root: Path, lease: str) -> None:
         self._root = root
         self.asked, self.ended, self._verdict = (
@@ -50,7 +50,7 @@ class Markers:
         with contextlib.suppress(OSError):
             os.utime(self.ended)
 
-    def read_into(self, record: Record) -> None:
+    def read_into(self, record: LeaseRecord) -> None:
         record.asked = os.path.exists(self.asked)
         with contextlib.suppress(OSError):
             record.dead_for = max(0.0, time.time() - self.ended.stat().st_mtime)

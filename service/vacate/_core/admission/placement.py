@@ -13,14 +13,14 @@ from vacate_stages.limits import environment
 from vacate_stages.limits.caps import Cap
 from vacate_stages.process.asking import Witnesses
 
-from .._errors import WorkspaceError
-from .._leases import devices, runtime
-from .._leases.lease import Lease, Siblings, capacity
-from . import reservation
-from .admission import admit
-from .learning import Learner
-from .request import Request
-from .spec import Caller, StageSpec
+from ..._errors import WorkspaceError
+from ..._leases import devices, runtime
+from ..._leases.lease import Lease, Siblings, capacity
+from .. import reservation
+from ..request import Request
+from ..spec import RunContext, StageSpec
+from .learned_budgets import Learner
+from .waiting import admit
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Placement:
     learner: Learner | None = None
 
     @classmethod
-    def wait_for(cls, spec: StageSpec, first: Request, env: Mapping[str, str], caller: Caller) -> "Placement":
-        choice = devices.choose(caller.driver, spec.who, spec.options, env)
+    def wait_for(cls, spec: StageSpec, first: Request, env: Mapping[str, str], context: RunContext) -> "Placement":
+        choice = devices.choose(context.driver, spec.who, spec.options, env)
         parent = reservation.enclosing(spec.options)
         if not choice.devices:
             return cls(choice, None, [], Siblings(None, parent))
@@ -41,7 +41,7 @@ class Placement:
         learned = learner.budget_on if learner else None
         lease = Lease(spec.name, spec.options, choice.devices, parent, kind=spec.kind, learned=learned)
         try:
-            admit(lease, spec.who, spec.options.release_timeout, caller)
+            admit(lease, spec.who, spec.options.release_timeout, context)
         except BaseException:
             lease.release()
             raise
@@ -89,12 +89,12 @@ class Placement:
         learning = self.learner.variables(learned=self.has_learned_budget) if self.learner else {}
         return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id} | learning
 
-    def watch_for_escapes(self, caller: Caller, root: int) -> EscapeWatch:
+    def watch_for_escapes(self, context: RunContext, root: int) -> EscapeWatch:
         given = {uuid for device in self.devices for uuid in (device.uuid, device.memory_id)}
-        return EscapeWatch(caller.driver, root, given, self.names, lambda uuid: self.siblings.on([uuid]) != [])
+        return EscapeWatch(context.driver, root, given, self.names, lambda uuid: self.siblings.on([uuid]) != [])
 
-    def inquiry(self, caller: Caller, root: int) -> Inquiry:
-        return Inquiry(caller.driver, Witnesses(_contexts_folder), root)
+    def inquiry(self, context: RunContext, root: int) -> Inquiry:
+        return Inquiry(context.driver, Witnesses(_contexts_folder), root)
 
     def release(self, *, verified: bool = True) -> None:
         if self.lease:

@@ -12,12 +12,12 @@ import traceback
 from types import FrameType
 
 _WAITS = (concurrent.futures.as_completed.__code__, concurrent.futures.wait.__code__)
-_inside: contextvars.ContextVar[tuple["Pin", ...]] = contextvars.ContextVar("vacate_pins", default=())
-_open: list["Pin"] = []
+_inside: contextvars.ContextVar[tuple["DeadlockGuard", ...]] = contextvars.ContextVar("vacate_pins", default=())
+_open: list["DeadlockGuard"] = []
 os.register_at_fork(after_in_child=_open.clear)
 
 
-class Pin:
+class DeadlockGuard:
     """Pins `leases`, to which more may be added, for this thread and context until `close`."""
 
     def __init__(self, leases: set[str]) -> None:

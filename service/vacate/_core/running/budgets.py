@@ -8,7 +8,7 @@ from vacate_monitors.sampler import Sampler
 from vacate_monitors.verdict import TOLERANCE
 from vacate_monitors.watch import DeviceWatch
 
-from .._leases.lease import Siblings
+from ..._leases.lease import Siblings
 from .siblings_word import MOST_UNCOUNTED
 
 _ASKING_SHARE = 0.1  # of the time

@@ -1,11 +1,11 @@
 """What the way a session ended means for a learned budget: its own, or that of a stage around it."""
 
-from vacate_stages.limits import shortage
+from vacate_stages.limits import oom_detection
 
-from .._errors import MemoryLimitError
+from ..._errors import MemoryLimitError
+from ..admission.placement import Placement
+from ..spec import Outgrown, StageSpec
 from .monitor import Monitor
-from .placement import Placement
-from .spec import Outgrown, StageSpec
 
 
 def draw(
@@ -15,7 +15,7 @@ def draw(
     learner, peak = place.learner, monitor.gpu_peak()
     short = isinstance(error, MemoryLimitError) and not (monitor.breach and monitor.breach.device is None)
     if short and not (spec.options.gpu_memory or place.has_learned_budget):
-        shortage.note()  # it had all that was left of the budget around it, if there is one
+        oom_detection.note()  # it had all that was left of the budget around it, if there is one
     if learner is None:
         return None
     notes = learner.take_notes()

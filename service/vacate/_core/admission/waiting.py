@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from vacate_monitors.drivers.readings import Reading
 from vacate_monitors.units import format_size
-from vacate_stages.limits import shortage
+from vacate_stages.limits import oom_detection
 
-from .._errors import DeviceError
-from .._events import Notice, log
-from .._leases.lease import Lease
-from .._leases.markers import Markers
-from .._leases.records import Record
-from .._leases.table import UnknownError
-from . import pins
-from .release import Baseline, await_release
-from .spec import Caller
+from ..._errors import DeviceError
+from ..._events import Notice, log
+from ..._leases.eviction import EvictionFiles
+from ..._leases.lease import Lease
+from ..._leases.records import LeaseRecord
+from ..._leases.table import UnknownError
+from ..running.verification import Baseline, await_release
+from ..spec import RunContext
+from . import deadlocks
 
 _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.002, 0.05
 _POLL_FOR_WARM_SECONDS = 0.01
@@ -28,22 +28,22 @@ _REMEDIES = {
 _UNREADABLE_SECONDS = 5.0
 
 
-def admit(lease: Lease, who: str, release_timeout: float, caller: Caller) -> None:
+def admit(lease: Lease, who: str, release_timeout: float, context: RunContext) -> None:
     """Whatever this raises, the lease must still be released."""
-    notice, abandoned = Notice(who, caller.emit), _Abandoned(lease, release_timeout, caller)
+    notice, abandoned = Notice(who, context.emit), _Abandoned(lease, release_timeout, context)
     pause, readable_at = _FIRST_POLL_SECONDS, time.monotonic()
     # With one device to have whole, the leases alone can say yes. The baseline reads the device anyway.
     skip_readings = lease.alone and [device.exclusive for device in lease.candidates.values()] == [False]
     in_the_way: tuple[str, ...] = ()
     while True:
-        caller.cancel.check()
-        optional = caller.optional()
-        readings = {uuid: Reading() if skip_readings else caller.driver.read(uuid) for uuid in lease.candidates}
+        context.cancel.check()
+        optional = context.optional()
+        readings = {uuid: Reading() if skip_readings else context.driver.read(uuid) for uuid in lease.candidates}
         skip_readings = False
         if sum(not one.error or one.torn for one in readings.values()) >= lease.record.count:
             readable_at = time.monotonic()
         try:
-            decision, others = lease.ask(readings, pins.pinned(), optional=optional)
+            decision, others = lease.ask(readings, deadlocks.pinned(), optional=optional)
         except UnknownError as error:
             reason = str(error)
         else:
@@ -51,25 +51,25 @@ def admit(lease: Lease, who: str, release_timeout: float, caller: Caller) -> Non
                 return
             if decision.answer in _REMEDIES or time.monotonic() - readable_at > _UNREADABLE_SECONDS:
                 if decision.answer == "never" and lease.record.parent:
-                    shortage.note()  # the stage around this one may get more
+                    oom_detection.note()  # the stage around this one may get more
                 remedy = _REMEDIES.get(decision.answer, "Run `vacate doctor`")
                 raise DeviceError(f"{who} cannot get {_request(lease.record)}: {decision.reason}. {remedy}.")
             if abandoned.clear(others):
                 continue
             # A reading that is older than the leases can show too little room, so two decisions in a row must agree.
             for warm in in_the_way if in_the_way == decision.in_the_way else ():
-                Markers(lease.table.root, warm).ask()
+                EvictionFiles(lease.table.root, warm).ask()
             reason, in_the_way = decision.reason, decision.in_the_way
             if in_the_way or any(one.kind == "warm" and one.leaving and one.devices for one in others):
                 pause = min(pause, _POLL_FOR_WARM_SECONDS)
         if not optional:
             notice.waiting(f"waiting for {_request(lease.record)}: {reason}")
         time.sleep(pause)
-        caller.on_queued()
+        context.on_queued()
         pause = min(2 * pause, _POLL_SECONDS)
 
 
-def _request(record: Record) -> str:
+def _request(record: LeaseRecord) -> str:
     budget = next(iter(record.wanted.values()), None)
     devices = "a GPU" if record.count == 1 else f"{record.count} GPUs"
     return f"{format_size(budget)} on {devices}" if budget else f"{devices} to itself"
@@ -78,11 +78,11 @@ def _request(record: Record) -> str:
 class _Abandoned:
     """The leases, on devices that we want, whose callers died before their verdict or are too busy to reach it."""
 
-    def __init__(self, lease: Lease, timeout: float, caller: Caller) -> None:
-        self._lease, self._timeout, self._driver = lease, timeout, caller.driver
+    def __init__(self, lease: Lease, timeout: float, context: RunContext) -> None:
+        self._lease, self._timeout, self._driver = lease, timeout, context.driver
         self._found: dict[str, tuple[float, Baseline]] = {}
 
-    def clear(self, records: Sequence[Record]) -> bool:
+    def clear(self, records: Sequence[LeaseRecord]) -> bool:
         """Check each once, since the queue must be watched too. True if a lease went."""
         cleared = False
         for record in records:
@@ -99,7 +99,7 @@ class _Abandoned:
                 log.warning("vacate: gave up waiting for %s: %s", record.describe(), judgement.evidence)
                 baseline.remember_leftovers()
             if record.alive:
-                Markers(self._lease.table.root, record.id).leave_verdict(judgement)
+                EvictionFiles(self._lease.table.root, record.id).leave_verdict(judgement)
             else:
                 self._lease.table.forget(record.id)
             cleared = True

@@ -12,25 +12,26 @@ from typing import Any
 from vacate_stages.messages import VALUE_FILE, Job
 from vacate_stages.transport import values
 
-from .._report import Report
-from . import direct, pins, request
-from .cancel import Cancel
-from .gate import Gate, Outcome, Sealed
-from .lifecycle import Tries
-from .request import Call, Request
-from .session import Session
-from .spec import Caller, StageSpec
+from ..._report import Report
+from .. import direct, request
+from ..admission import deadlocks
+from ..cancel import Cancel
+from ..gate import Gate, Outcome, Sealed
+from ..request import Call, Request
+from ..spec import RunContext, StageSpec
+from .lifecycle import RetryLoop
+from .worker_run import WorkerRun
 
 _POLL_SECONDS = 0.05
 
 
-class Resident:
+class LoadedWorker:
     """Every method but `turn` is for the thread whose turn it is. Call `close` in the end."""
 
     def __init__(self, spec: StageSpec, on_unattended_end: Callable[[Outcome], None]) -> None:
         """If the worker ends between calls, a thread of ours verifies it and calls `on_unattended_end`."""
         self.spec, self.home, self.pid = spec, direct.new_home(spec), os.getpid()
-        self.session: Session | None = None
+        self.session: WorkerRun | None = None
         self.closed = False
         self.classes: dict[type, bytes] = {}  # digests of those that came to its worker by value, in arguments
         self._scratch = direct.new_scratch(spec)
@@ -42,8 +43,8 @@ class Resident:
 
     def start_afresh(self) -> None:
         """Forget the workers that have ended."""
-        caller = Caller(cancel=self._cancel, on_queued=self._scratch.guard)
-        self.tries = Tries(self.spec, direct.Keeping(self.home), caller)
+        context = RunContext(cancel=self._cancel, on_queued=self._scratch.guard)
+        self.tries = RetryLoop(self.spec, direct.SaveWithheld(self.home), context)
 
     @contextlib.contextmanager
     def turn(self, cancel: Cancel) -> Iterator[None]:
@@ -60,7 +61,7 @@ class Resident:
     @property
     def may_wait_for_us(self) -> bool:
         """Whether another thread is queueing for its worker, perhaps behind a session that this one has open."""
-        return self.session is None and self.current_call() is not None and bool(pins.pinned())
+        return self.session is None and self.current_call() is not None and bool(deadlocks.pinned())
 
     def current_call(self) -> Cancel | None:
         """What would cancel the call that is running now. Any thread may ask."""
@@ -122,7 +123,7 @@ class Resident:
             self.closed = True  # only now, so that its successor starts after its verdict
             self._scratch.close()
 
-    def _attend(self, session: Session) -> None:
+    def _attend(self, session: WorkerRun) -> None:
         while True:
             session.wait_for_end(_POLL_SECONDS)
             with self._lock:

@@ -6,7 +6,7 @@ from vacate_monitors.units import GiB
 from vacate_monitors.verdict import TOLERANCE, Judgement, Verdict
 from vacate_monitors.watch import DeviceWatch
 
-from .._leases.records import Record
+from ..._leases.records import LeaseRecord
 
 MOST_UNCOUNTED = GiB  # what a context is taken to grow by at most, with kernels that its process cannot count
 
@@ -25,7 +25,7 @@ def _fell_short(watch: DeviceWatch) -> bool:
 
 
 def judge(
-    watch: DeviceWatch, running: Sequence[Record], earlier: Collection[str], *, fell_at_once: bool
+    watch: DeviceWatch, running: Sequence[LeaseRecord], earlier: Collection[str], *, fell_at_once: bool
 ) -> Judgement | None:
     """None unless that accounts for all the memory in use. The `earlier` leases are part of the stage's baseline."""
     now = watch.last

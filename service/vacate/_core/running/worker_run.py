@@ -18,20 +18,20 @@ from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWar
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
 
-from .._errors import StageCrashedError, WorkspaceError
-from .._events import EventKind, Notice
-from .._leases import devices
-from .._report import Report, Seconds, Status
-from .._store import publishing
-from . import cautions, diagnosis, lessons, preloads
-from .cancel import Level
-from .ending import Ending
-from .gate import Sealed
+from ..._errors import StageCrashedError, WorkspaceError
+from ..._events import EventKind, Notice
+from ..._leases import devices
+from ..._report import Report, Seconds, Status
+from ..._store import publishing
+from ..admission.placement import Placement
+from ..cancel import Level
+from ..gate import Sealed
+from ..request import Request
+from ..spec import RunContext, StageSpec
+from . import diagnosis, lessons, preloads, user_warnings
 from .monitor import Monitor
-from .placement import Placement
-from .release import Baseline, await_release, with_holders
-from .request import Request
-from .spec import Caller, StageSpec
+from .verification import Baseline, await_release, with_holders
+from .worker_exit import WorkerExit
 
 _CANCEL_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 10.0
@@ -58,23 +58,23 @@ class _Phases:
         self.seconds[phase], self._clock = now - self._clock, now
 
 
-class Session:
+class WorkerRun:
     """Make one with `open`, which alone raises. Then call `close`, whatever happens. It is for one thread at a time."""
 
     def __init__(
         self,
         spec: StageSpec,
-        caller: Caller,
+        context: RunContext,
         place: Placement,
         tree: ProcessTree,
         baseline: Baseline,
         phases: _Phases,
         output_dir: Path,
     ) -> None:
-        self._spec, self._caller, self._place, self._tree = spec, caller, place, tree
+        self._spec, self._context, self._place, self._tree = spec, context, place, tree
         self._baseline, self._phases, self._output_dir = baseline, phases, output_dir
-        self._escapes = place.watch_for_escapes(caller, tree.pids.supervisor)
-        inquiry = place.inquiry(caller, tree.pids.supervisor)
+        self._escapes = place.watch_for_escapes(context, tree.pids.supervisor)
+        inquiry = place.inquiry(context, tree.pids.supervisor)
         self._monitor = Monitor(
             tree,
             spec.options,
@@ -83,10 +83,10 @@ class Session:
             place.siblings,
             self._escapes,
             inquiry,
-            caller.cancel,
+            context.cancel,
             budget_grows=place.grows_in_place,
         )
-        self._warnings = cautions.callers_own_memory(place, baseline)
+        self._warnings = user_warnings.callers_own_memory(place, baseline)
         self._error: BaseException | None = None
         self._unanswered: collections.deque[_Sent] = collections.deque()
         self._calls = 0
@@ -95,21 +95,21 @@ class Session:
         self.lease_id = place.lease.record.id if place.lease else ""
 
     @classmethod
-    def open(cls, spec: StageSpec, first: Request, caller: Caller) -> "Session":
+    def open(cls, spec: StageSpec, first: Request, context: RunContext) -> "WorkerRun":
         """Wait for devices, and start a worker that suits the `first` request. If this raises, nothing has run."""
         phases, env = _Phases(), spec.options.environment()
         descriptors.require_spare(len(spec.descriptors))
         if spec.options.publish_to:
             publishing.check(spec.options.publish_to)
-        place = Placement.wait_for(spec, first, env, caller)
+        place = Placement.wait_for(spec, first, env, context)
         phases.end("queued")
         try:
             modules = preloads.modules_for(spec, first.libraries)
-            tree = ProcessTree(launcher.borrow(modules, env, not spec.uses_terminal, caller.cancel.check))
+            tree = ProcessTree(launcher.borrow(modules, env, not spec.uses_terminal, context.cancel.check))
             with contextlib.ExitStack() as undo:
                 undo.callback(tree.close)
-                place, baseline = _take_baseline(spec, place, caller)
-                session = cls(spec, caller, place, tree, baseline, phases, first.output_dir)
+                place, baseline = _take_baseline(spec, place, context)
+                session = cls(spec, context, place, tree, baseline, phases, first.output_dir)
                 session._start(first, env)
                 undo.pop_all()
             return session
@@ -133,7 +133,7 @@ class Session:
             keep_open=[*(lease.descriptors() if lease else ()), *first.keep_open],
             descriptors=spec.descriptors,
             before_relaying=self._monitor.start,
-            on_progress=functools.partial(self._caller.emit, EventKind.PROGRESS),
+            on_progress=functools.partial(self._context.emit, EventKind.PROGRESS),
             on_spawning=self._on_spawning,
             on_importing=functools.partial(preloads.prepare_for_next, spec, first.libraries),
             on_growth=self._monitor.look_now,
@@ -161,8 +161,8 @@ class Session:
             if not self._heartbeat:
                 self._heartbeat = time.monotonic()
                 self._phases.end("start")
-                self._caller.emit(EventKind.STARTED, self._place.describe())
-                self._caller.on_start(self._tree)
+                self._context.emit(EventKind.STARTED, self._place.describe())
+                self._context.on_start(self._tree)
         except BaseException as error:  # whatever it is, teardown and verification come first
             self._error = self._error or error
 
@@ -178,7 +178,7 @@ class Session:
                     and (now := time.monotonic()) - self._heartbeat >= _HEARTBEAT_SECONDS
                 ):
                     self._heartbeat, running = now, now - self._unanswered[0].at
-                    self._caller.emit(EventKind.PROGRESS, f"running for {running:.0f} s; {self._usage()}")
+                    self._context.emit(EventKind.PROGRESS, f"running for {running:.0f} s; {self._usage()}")
             if tree.done and self._is_whole(tree.done[0]):
                 return self._answer(tree.done.popleft())
         except BaseException as error:
@@ -186,7 +186,7 @@ class Session:
         return None
 
     def is_over(self) -> bool:
-        return bool(self._tree.ended or self._tree.leaving or self._error) or self._caller.cancel.level >= Level.STOP
+        return bool(self._tree.ended or self._tree.leaving or self._error) or self._context.cancel.level >= Level.STOP
 
     def _is_whole(self, done: Done) -> bool:
         """A worker that caught our SIGTERM and then returned may have only a part of its result."""
@@ -232,7 +232,7 @@ class Session:
         gpu = f"GPU {format_size(peak)}, " if (peak := self._monitor.gpu_peak()) else ""
         return f"peak so far: {gpu}host {format_size(self._monitor.sampler.host.peak)}"
 
-    def close(self) -> Ending:
+    def close(self) -> WorkerExit:
         """End the tree, wait for its memory, and give up the lease."""
         decided = False
         try:
@@ -244,24 +244,28 @@ class Session:
             did_work = self._calls > 0 or any(one.job for one in self._unanswered)
             # Before the lease ends, so that the stages that wait get the budget.
             outgrown = lessons.draw(self._spec, self._place, self._monitor, error, did_work=did_work)
-            self._caller.emit(EventKind.EXITED, "")
+            self._context.emit(EventKind.EXITED, "")
             judgement = self._verify()
             # Giving up early is no verdict: the lease file stays, and the next admission looks again.
-            decided = judgement.clear or (self._caller.cancel.level < Level.HURRY and self._tree.ended is not None)
+            decided = judgement.clear or (self._context.cancel.level < Level.HURRY and self._tree.ended is not None)
             if decided:
                 self._baseline.remember_leftovers()
         finally:
             self._place.release(verified=decided)
         capacities = {device.memory_id: device.capacity for device in self._place.devices}
         timeline = self._monitor.timeline(self._phases.began, capacities)
-        warnings = self._warnings + cautions.escapes(self._spec, self._monitor.sampler.escaped_to)
-        warnings += cautions.unenforced_budget(self._spec, self._monitor.budgets.unenforced(self._baseline.watches))
+        warnings = self._warnings + user_warnings.escapes(self._spec, self._monitor.sampler.escaped_to)
+        warnings += user_warnings.unenforced_budget(
+            self._spec, self._monitor.budgets.unenforced(self._baseline.watches)
+        )
         last_job = self._tree.leaving and self._tree.leaving.last_job
         sealed = _sealed(self._unanswered[0], last_job) if last_job and error is None else None
         self._calls += sealed is not None
         report = self._report(judgement, Seconds(**self._phases.seconds), self._output_dir)
         idle = self._was_idle()
-        return Ending(report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, idle, outgrown)
+        return WorkerExit(
+            report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, idle, outgrown
+        )
 
     @property
     def has_measured(self) -> bool:
@@ -271,7 +275,7 @@ class Session:
 
     def _was_idle(self) -> bool:
         tree = self._tree
-        if self._error or self._monitor.stopped_at or self._caller.cancel.level >= Level.STOP or not tree.ended:
+        if self._error or self._monitor.stopped_at or self._context.cancel.level >= Level.STOP or not tree.ended:
             return False
         if tree.leaving:
             return not (tree.leaving.waits or tree.leaving.failure)
@@ -286,7 +290,7 @@ class Session:
             if tree.leaving and not tree.ended:
                 if tree.leaving.waits:
                     self._monitor.look_last(tree.leaving)
-                    self._warnings += cautions.writers(
+                    self._warnings += user_warnings.writers(
                         self._spec, self._monitor.children_at_the_end(), self._output_dir
                     )
                     tree.let_leave()
@@ -310,7 +314,7 @@ class Session:
             self._error = self._error or error
 
     def _diagnose(self) -> tuple[BaseException | None, Fallback | None]:
-        tree, monitor, cancel = self._tree, self._monitor, self._caller.cancel
+        tree, monitor, cancel = self._tree, self._monitor, self._context.cancel
         sent = self._unanswered[0] if self._unanswered else _Sent(None, 0.0, None)
         spec = self._spec if sent.item is None else dataclasses.replace(self._spec, item=sent.item)
         if error := self._error or monitor.failure:
@@ -333,17 +337,17 @@ class Session:
         return diagnosis.of_failure(spec, failure, budget, self._monitor.gpu_peak())
 
     def _verify(self) -> Judgement:
-        spec, caller, lease, choice = self._spec, self._caller, self._place.lease, self._place.choice
+        spec, context, lease, choice = self._spec, self._context, self._place.lease, self._place.choice
         doubts = [f"the GPU could not be watched: {one}" for one in (choice.problem, self._escapes.problem) if one]
         if self._tree.ended is None:
             doubts.append("its processes were not seen to end")
         judgements = [Judgement(Verdict.UNVERIFIED, doubt) for doubt in doubts]
         if watches := self._baseline.watches:
-            notice, timeout = Notice(spec.who, caller.emit), spec.options.release_timeout
+            notice, timeout = Notice(spec.who, context.emit), spec.options.release_timeout
             on_wait = functools.partial(lease.update, watches, verifying=True) if lease else lambda: None
-            judgements.append(with_holders(await_release(self._baseline, timeout, caller.cancel, notice, on_wait)))
+            judgements.append(with_holders(await_release(self._baseline, timeout, context.cancel, notice, on_wait)))
             if judgements[-1].clear:
-                self._baseline.outwait_unseen_lag(timeout, caller.cancel, on_wait)
+                self._baseline.outwait_unseen_lag(timeout, context.cancel, on_wait)
         self._phases.end("release")
         return combine(judgements or [Judgement(Verdict.NO_GPU, f"no GPU was used or checked, since {choice.absence}")])
 
@@ -376,14 +380,14 @@ def _sealed(sent: _Sent, done: Done) -> Sealed:
     return Sealed(sent.job.result, sent.job.result_to == "caller", done.inline, done.location)
 
 
-def _take_baseline(spec: StageSpec, place: Placement, caller: Caller) -> tuple[Placement, Baseline]:
+def _take_baseline(spec: StageSpec, place: Placement, context: RunContext) -> tuple[Placement, Baseline]:
     """A device that cannot be read is refused, or else noted in the placement as unwatched."""
     patience = time.monotonic() + _UNKNOWN_LEASES_SECONDS
     alone = place.lease is None or place.lease.alone
     while time.monotonic() < patience:
-        caller.cancel.check()
+        context.cancel.check()
         try:
-            if baseline := Baseline.take(caller.driver, place.devices, place.siblings, alone=alone):
+            if baseline := Baseline.take(context.driver, place.devices, place.siblings, alone=alone):
                 return place, baseline
         except UnreadableError as error:
             if spec.options.on_unreleased == "raise":

@@ -12,11 +12,12 @@ from vacate_monitors.verdict import Judgement, Verdict
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
 from vacate_stages.transport import values
 
-from .._core import lifecycle, reservation
-from .._core.ending import Ending
+from .._core import reservation
 from .._core.gate import Baselines, Gate, Outcome, Sealed
-from .._core.release import Baseline, await_release, with_holders
-from .._core.spec import Caller, StageSpec
+from .._core.running import lifecycle
+from .._core.running.verification import Baseline, await_release, with_holders
+from .._core.running.worker_exit import WorkerExit
+from .._core.spec import RunContext, StageSpec
 from .._events import EventKind, Notice
 from .._leases.lease import Siblings
 from .._options import Options
@@ -26,7 +27,7 @@ from .keys import Key
 
 
 @dataclass(frozen=True)
-class Shelves:
+class WorkspaceDestination:
     """The destination of a step's outputs."""
 
     run: Run
@@ -53,23 +54,25 @@ def as_published(spec: StageSpec) -> StageSpec:
     return spec.with_options(on_unreleased="warn", release_timeout=0)
 
 
-def reuse(spec: StageSpec, manifest: Manifest, shelves: Shelves, caller: Caller) -> Outcome:
-    ending = verified_again(spec, report_from_dict(manifest.report), manifest.baselines, caller)
+def reuse(spec: StageSpec, manifest: Manifest, shelves: WorkspaceDestination, context: RunContext) -> Outcome:
+    ending = verified_again(spec, report_from_dict(manifest.report), manifest.baselines, context)
     sealed = Sealed(str(shelves.run.workspace.folder(manifest.attempt) / VALUE_FILE))
     return lifecycle.through_gate(Gate(spec.options, shelves), dataclasses.replace(ending, sealed=sealed))
 
 
-def verified_again(spec: StageSpec, earlier: Report, baselines: list[DeviceBaseline], caller: Caller) -> Ending:
+def verified_again(
+    spec: StageSpec, earlier: Report, baselines: list[DeviceBaseline], context: RunContext
+) -> WorkerExit:
     """A stored worker's ending. If it left `baselines`, its memory is waited for now."""
     report = dataclasses.replace(earlier, status=Status.REUSED, error=None, seconds=Seconds())
     if not baselines:
         assert earlier.verdict
-        return Ending(
+        return WorkerExit(
             report, Judgement(earlier.verdict, earlier.evidence.removesuffix("."), earlier.gpu_held_bytes), []
         )
     began, siblings = time.monotonic(), Siblings(None, reservation.enclosing(spec.options))
-    baseline, notice = Baseline.restore(caller.driver, baselines, siblings), Notice(spec.who, caller.emit)
-    judgement = with_holders(await_release(baseline, spec.options.release_timeout, caller.cancel, notice))
+    baseline, notice = Baseline.restore(context.driver, baselines, siblings), Notice(spec.who, context.emit)
+    judgement = with_holders(await_release(baseline, spec.options.release_timeout, context.cancel, notice))
     report = dataclasses.replace(
         report,
         verdict=judgement.verdict,
@@ -78,8 +81,8 @@ def verified_again(spec: StageSpec, earlier: Report, baselines: list[DeviceBasel
         seconds=Seconds(release=time.monotonic() - began),
     )
     if judgement.clear:
-        caller.emit(EventKind.VERIFIED, report.evidence)
-    return Ending(report, judgement, baselines)
+        context.emit(EventKind.VERIFIED, report.evidence)
+    return WorkerExit(report, judgement, baselines)
 
 
 def can_be_judged(report: Report, baselines: Baselines, options: Options, driver: drivers.Driver) -> bool:

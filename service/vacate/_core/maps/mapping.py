@@ -11,20 +11,21 @@ from typing import Any
 
 from vacate_monitors.verdict import Judgement, Verdict
 
-from .._errors import StageError, VacateError
-from .._leases import devices
-from .._report import Report, Seconds, Status
-from . import diagnosis, direct, lifecycle, request
-from .cancel import Cancel
-from .ending import Ending, worst_of
-from .gate import Destination, Gate, Outcome
-from .map_progress import Progress
-from .map_queue import POLL_SECONDS, Item, ItemQueue
-from .map_results import Results
-from .map_workers import Workers
-from .pins import Pin
-from .request import Request
-from .spec import Caller, StageSpec
+from ..._errors import StageError, VacateError
+from ..._leases import devices
+from ..._report import Report, Seconds, Status
+from .. import direct, request
+from ..admission.deadlocks import DeadlockGuard
+from ..cancel import Cancel
+from ..gate import Destination, Gate, Outcome
+from ..request import Request
+from ..running import diagnosis, lifecycle
+from ..running.worker_exit import WorkerExit, worst_of
+from ..spec import RunContext, StageSpec
+from .item_queue import POLL_SECONDS, Item, ItemQueue
+from .progress import Progress
+from .results import Results
+from .workers import Workers
 
 _NO_WORKER = Judgement(Verdict.NO_GPU, "no GPU was used or checked, since there were no items")
 
@@ -37,15 +38,19 @@ class MapOptions:
 
 
 def call(
-    spec: StageSpec, iterables: Sequence[Iterable[Any]], kwargs: Mapping[str, Any], options: MapOptions, caller: Caller
+    spec: StageSpec,
+    iterables: Sequence[Iterable[Any]],
+    kwargs: Mapping[str, Any],
+    options: MapOptions,
+    context: RunContext,
 ) -> direct.Finished:
     """A map that is called directly."""
     home = direct.new_home(spec)
     with contextlib.closing(direct.new_scratch(spec)) as scratch:
         first = Request.write(spec, loading(spec, kwargs), scratch.path, home / "files", temporary=True)
-        caller = dataclasses.replace(caller, on_queued=scratch.guard)
-        with caller.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
-            outcome = Run(spec, first, options, results, direct.Keeping(home), caller).take(iterables)
+        context = dataclasses.replace(context, on_queued=scratch.guard)
+        with context.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
+            outcome = Run(spec, first, options, results, direct.SaveWithheld(home), context).take(iterables)
         return direct.Finished.of(outcome)
 
 
@@ -64,23 +69,23 @@ class Run:
         options: MapOptions,
         results: Results,
         destination: Destination,
-        caller: Caller,
+        context: RunContext,
     ) -> None:
-        self._spec, self._first, self._results, self._outer = spec, first, results, caller
-        self._gate, self._cancel = Gate(spec.options, destination), Cancel(caller.cancel)
+        self._spec, self._first, self._results, self._outer = spec, first, results, context
+        self._gate, self._cancel = Gate(spec.options, destination), Cancel(context.cancel)
         self._gate.files_elsewhere = results.recalled_files
-        self._most = options.concurrency or _one_for_each_gpu(spec, caller)
+        self._most = options.concurrency or _one_for_each_gpu(spec, context)
         self._items = ItemQueue(self._most, self._cancel, may_send_ahead=self._most == 1 and not spec.options.timeout)
-        caller = dataclasses.replace(caller, cancel=self._cancel)
+        context = dataclasses.replace(context, cancel=self._cancel)
         self._workers = Workers(
-            spec, self._items, results, self._gate, caller, options.return_exceptions, options.keep_going
+            spec, self._items, results, self._gate, context, options.return_exceptions, options.keep_going
         )
-        self._progress = Progress(caller.emit, None)
+        self._progress = Progress(context.emit, None)
         self._unsent = 0  # items that could not be pickled
         self._read_all, self._lenient = False, options.return_exceptions
 
     def take(self, iterables: Sequence[Iterable[Any]]) -> Outcome:
-        pin = Pin(self._workers.leases)
+        pin = DeadlockGuard(self._workers.leases)
         try:
             self._progress.total = next((len(one) for one in iterables if isinstance(one, Sized)), None)
             self._feed(zip(*iterables, strict=False))
@@ -170,14 +175,14 @@ class Run:
             lifecycle.announce(one.report)
         return dataclasses.replace(outcome, workers=each, timeline=None)
 
-    def _together(self) -> Ending:
+    def _together(self) -> WorkerExit:
         """The map as one stage, from its first worker's wait to its last one's verdict."""
         endings, files = self._workers.endings, self._first.output_dir
         nothing = Report(
             stage=self._spec.name, status=Status.SUCCEEDED, verdict=Verdict.NO_GPU, evidence=_NO_WORKER.sentence
         )
         ending = worst_of(
-            [*self._results.earlier_endings(), *endings] or [Ending(nothing, _NO_WORKER, [])],
+            [*self._results.earlier_endings(), *endings] or [WorkerExit(nothing, _NO_WORKER, [])],
             "after one of its workers, ",
         )
         seconds = Seconds()
@@ -197,8 +202,8 @@ class Run:
         return dataclasses.replace(ending, report=report)
 
 
-def _one_for_each_gpu(spec: StageSpec, caller: Caller) -> int:
+def _one_for_each_gpu(spec: StageSpec, context: RunContext) -> int:
     with contextlib.suppress(VacateError):  # the first worker meets it again, and reports it
-        choice = devices.choose(caller.driver, spec.who, spec.options, spec.options.environment())
+        choice = devices.choose(context.driver, spec.who, spec.options, spec.options.environment())
         return max(1, len({device.memory_id for device in choice.devices}) // max(1, spec.options.gpus))
     return 1

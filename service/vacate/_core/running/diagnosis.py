@@ -7,9 +7,9 @@ from vacate_stages.limits.caps import LEAST_ALLOWANCE, PREALLOCATE
 from vacate_stages.messages import Ended, Failure, Fallback
 from vacate_stages.transport import exceptions, failures
 
-from .._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, VacateError, remedy_for
+from ..._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, VacateError, remedy_for
+from ..spec import StageSpec
 from .budgets import Breach
-from .spec import StageSpec
 
 _RETRY = "If that is a passing fault, set retries."
 _SIGNAL_HINTS: dict[int, str] = {

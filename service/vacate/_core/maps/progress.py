@@ -4,7 +4,7 @@ import time
 
 from vacate_monitors.units import format_seconds
 
-from .._events import Emit, EventKind
+from ..._events import Emit, EventKind
 
 _SECONDS_BETWEEN_EVENTS = 0.2
 

@@ -12,8 +12,8 @@ from vacate_stages.messages import VALUE_FILE
 from vacate_stages.process.descriptors import Private
 from vacate_stages.transport import failures, spool, values
 
-from .ending import Ending
-from .gate import Sealed
+from ..gate import Sealed
+from ..running.worker_exit import WorkerExit
 
 
 class Results:
@@ -75,7 +75,7 @@ class Results:
     def checkpoint_name(self, index: int) -> str:
         return str(index)
 
-    def earlier_endings(self) -> Sequence[Ending]:
+    def earlier_endings(self) -> Sequence[WorkerExit]:
         """Those of the workers whose values were recalled."""
         return ()
 
@@ -85,5 +85,5 @@ class Results:
     def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
         self.place(index, number, location)
 
-    def worker_ended(self, worker: int, ending: Ending, *, spoiled: bool) -> None:
+    def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
         """If it is `spoiled`, it failed in a way that puts all its items in doubt."""

@@ -13,13 +13,13 @@ from vacate_monitors.verdict import TOLERANCE, Judgement, Verdict
 from vacate_monitors.views import View
 from vacate_monitors.watch import DeviceWatch
 
-from .._events import Notice
-from .._leases import leftovers
-from .._leases.lease import Siblings
-from .._leases.markers import Markers
-from .._leases.records import Record
+from ..._events import Notice
+from ..._leases import leftovers
+from ..._leases.eviction import EvictionFiles
+from ..._leases.lease import Siblings
+from ..._leases.records import LeaseRecord
+from ..cancel import Cancel, Level
 from . import siblings_word
-from .cancel import Cancel, Level
 
 # The shortest pause, and its share of the time waited so far. Two changes within one pause are taken for one.
 _USUAL_POLL, _RESTLESS_POLL = (0.005, 0.02), (0.0005, 0.0002)
@@ -79,7 +79,7 @@ class Baseline:
         self._restored = False
         self._fell_at_once: set[str] = set()  # devices whose use fell, as the worker died, by all that it said it held
         self._standing: dict[str, tuple[int | None, float]] = {}  # each device's use, and since when
-        self.markers: Markers | None = None  # where another process may leave the verdict
+        self.markers: EvictionFiles | None = None  # where another process may leave the verdict
 
     @classmethod
     def take(cls, driver: Driver, devices: Sequence[Device], siblings: Siblings, *, alone: bool) -> "Baseline | None":
@@ -103,7 +103,7 @@ class Baseline:
     def stored(self) -> list[DeviceBaseline]:
         return [watch.baseline() for watch in self.watches]
 
-    def add(self, watch: DeviceWatch, earlier: Sequence[Record] = ()) -> None:
+    def add(self, watch: DeviceWatch, earlier: Sequence[LeaseRecord] = ()) -> None:
         self.watches.append(watch)
         for sibling in earlier:
             for theirs in sibling.baselines:
@@ -173,7 +173,7 @@ class Baseline:
                 time.sleep(_USUAL_POLL[0])
                 watch.observe(None)
 
-    def _beside(self, watch: DeviceWatch, running: Sequence[Record]) -> Judgement | None:
+    def _beside(self, watch: DeviceWatch, running: Sequence[LeaseRecord]) -> Judgement | None:
         earlier = {one.id for one in running if self._restored or (one.id, watch.uuid) in self._siblings_floors}
         at_once, level, now = watch.uuid in self._fell_at_once, watch.last.reading.used, time.monotonic()
         if self._standing.get(watch.uuid, (None, now))[0] != level:
@@ -191,7 +191,7 @@ class Baseline:
     def _pending(self) -> list[tuple[DeviceWatch, Judgement]]:
         return [(watch, one) for watch, one in zip(self.watches, self._judgements, strict=False) if not one.clear]
 
-    def _running_on(self, watches: Sequence[DeviceWatch]) -> list[Record] | None:
+    def _running_on(self, watches: Sequence[DeviceWatch]) -> list[LeaseRecord] | None:
         others = self._siblings.on([watch.uuid for watch in watches]) if watches and self._siblings else []
         return others and [one for one in others if one.alive and one.state == "running"]
 
@@ -205,7 +205,7 @@ class Baseline:
                     watch.lower_floor(floor)
 
 
-def _may_be_lagging(sibling: Record, watch: DeviceWatch) -> bool:
+def _may_be_lagging(sibling: LeaseRecord, watch: DeviceWatch) -> bool:
     """Whether a process of it has died that may still have memory on the device."""
     gone = set(sibling.listed.get(watch.uuid, ())) - set(watch.last.reading.entries or ())
     return bool(gone) or sibling.state == "verifying" or not sibling.alive

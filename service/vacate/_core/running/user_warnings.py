@@ -12,9 +12,9 @@ from vacate_monitors.views import View
 from vacate_monitors.watch import DeviceWatch
 from vacate_stages.messages import KilledProcess
 
-from .placement import Placement
-from .release import Baseline
-from .spec import StageSpec
+from ..admission.placement import Placement
+from ..spec import StageSpec
+from .verification import Baseline
 
 _told_of_own_memory: set[int] = set()  # processes, since each is told once
 _told_of_budgets: set[int] = set()

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from vacate_stages.preload import libraries
 from vacate_stages.process import launcher
 
-from .spec import StageSpec
+from ..spec import StageSpec
 
 _OURS = "vacate._api"
 _MOST_REMEMBERED = 1000

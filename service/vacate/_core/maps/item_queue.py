@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .cancel import Cancel, Level
+from ..cancel import Cancel, Level
 
 POLL_SECONDS = 0.05
 _QUICK_SECONDS = 0.002

@@ -1,0 +1,1 @@
+"""Maps: many items on a few workers, whose values pass the gate together."""
