@@ -20,6 +20,12 @@ import simgpu
 
 ROOT = Path(__file__).resolve().parent.parent
 CONTEXT = 300 * simgpu.MiB
+VIEWS = {  # the simulator's knobs for each thing that a driver's process list may show
+    "own": {},
+    "host_pids": {"pid_offset": 4_000_000},
+    "no_sizes": {"usage_not_available": 1},
+    "nothing": {"hide_processes": 1},
+}
 VACATE = [sys.executable, "-m", "vacate"]
 
 
