@@ -9,6 +9,7 @@ import pytest
 import simgpu
 import support
 from vacate_monitors import drivers
+from vacate_monitors.account import Account
 from vacate_monitors.drivers import nvml
 
 os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_TIMEOUT="0", TF_CPP_MIN_LOG_LEVEL="2", DO_NOT_TRACK="1")
@@ -64,6 +65,20 @@ def gpu(machine):
 @pytest.fixture
 def gate(tmp_path):
     return support.Gate(tmp_path)
+
+
+@pytest.fixture
+def samples(monkeypatch):
+    """Every sample that this process adds to an account. Changes between the same two cannot be told apart."""
+
+    class Samples(list):
+        def wait_for_two_more(self):
+            enough = len(self) + 2  # one may be under way already
+            support.wait_for(lambda: len(self) >= enough)
+
+    seen, add = Samples(), Account.add
+    monkeypatch.setattr(Account, "add", lambda account, sample: (add(account, sample), seen.append(sample)))
+    return seen
 
 
 @pytest.fixture

@@ -114,12 +114,6 @@ def hold(size, gate=None):
     return os.getpid()
 
 
-def deaf(size, gate=None):
-    """The same, in a worker that does not say what it holds."""
-    signal.signal(signal.SIGURG, signal.SIG_IGN)
-    return hold(size, gate)
-
-
 class Stranger(subprocess.Popen):
     """A GPU process that has nothing to do with vacate. Call it with an expression to evaluate."""
 

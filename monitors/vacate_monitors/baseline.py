@@ -1,26 +1,15 @@
-"""What must be true of one device for a stage's memory to count as back, in a form that can be stored."""
+"""One device's account in the form that is stored, so that another process can finish the verification."""
+
+from typing import Literal
 
 import msgspec
 
-from .steps import Account
-from .verdict import CgroupUse, Facts, Leftovers
-from .views import View
+from .account import Account
 
 
 class DeviceBaseline(msgspec.Struct):
-    """All that another process needs in order to finish a verification.
-
-    The first release reads these from lease files too. It ignores new fields here, and refuses them in `Facts`.
-    """
-
+    format: Literal[2]
     uuid: str
     boot: str | None
-    facts: Facts = msgspec.field(name="history")
-    earlier: list[int]  # IDs that were in the process list before the start
-    ours: list[int]
-    leftovers: Leftovers | None = None
-    account: Account | None = None  # without one, it is judged by levels
-    entries: list[tuple[int, int]] = []  # the IDs and sizes that were or may have been ours at the account's last step
-    cgroup: CgroupUse | None = None
-    view: View | None = None
-    ground: int | None = None  # the level before this stage and every sibling that it started beside
+    account: Account
+    ended: bool  # the account has had a sample from after the tree's death

@@ -6,8 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .samples import CudaUse
+
+_EXITING = 0x4  # PF_EXITING
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _GPU_LIBRARY = re.compile(rb"/lib(cuda\.so|nvidia-e?glcore)")  # not NVML's library, which makes no context
+_UNIFIED_MEMORY = re.compile(rb"(?m)^(\w+)-(\w+) .*/dev/nvidia-uvm$")
 _DEVICE_FILE = re.compile(rb"/dev/(nvidia(\d|-uvm)|dxg)")
 
 
@@ -20,7 +24,9 @@ class Process(NamedTuple):
     forked: bool  # it has not called exec since its fork, so it shares pages with its parent
     threads: int
     started: int  # with the pid, this names one process for as long as the machine is up
-    reaped_faults: int  # page faults of the children that it has waited for, so it grows whenever one ends
+    faults: int  # how many pages it has touched
+    reaped_faults: int  # the same for the children that it has waited for, so it grows whenever one ends
+    exiting: bool  # it is dead, or on its way out and runs no more code
 
     @property
     def alive(self) -> bool:
@@ -41,9 +47,10 @@ def find(pid: int) -> Process | None:
     if len(fields := tail.split()) < 20:
         return None
     name = head.partition(b" (")[2].decode(errors="replace")
-    forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-    parent, session, threads, started, faults = (int(fields[at]) for at in (1, 3, 17, 19, 8))
-    return Process(pid, name, fields[0].decode(), parent, session, forked, threads, started, faults)
+    parent, session, flags, threads, started, faults, reaped = (int(fields[at]) for at in (1, 3, 6, 17, 19, 7, 8))
+    state, forked = fields[0].decode(), bool(flags & _FORKED_WITHOUT_EXEC)
+    exiting = state in "ZX" or bool(flags & _EXITING)
+    return Process(pid, name, state, parent, session, forked, threads, started, faults, reaped, exiting)
 
 
 def still_alive(process: Process) -> bool:
@@ -106,28 +113,25 @@ def status(pid: int) -> dict[str, int]:
     return {name.decode(): int(value) * (1024 if unit else 1) for name, value, unit in found}
 
 
-def catches(pid: int, signal_number: int) -> bool:
-    try:
-        mask = re.search(rb"\nSigCgt:\s+(\w+)", read_file(pid, "status"))
-    except OSError:
-        return False
-    return mask is None or bool(int(mask[1], 16) >> (signal_number - 1) & 1)  # gVisor does not say
-
-
 def owner_of(listed_id: int) -> Process | None:
     """The live process behind an ID from NVML, which some drivers give as a thread's."""
     process = find(status(listed_id).get("Tgid", listed_id))
     return process if process and process.alive else None
 
 
-def has_gpu_library(pid: int) -> bool | None:
-    """Whether the process has CUDA or NVIDIA's graphics library mapped; None if we cannot look."""
+def cuda_use(pid: int) -> CudaUse | None:
+    """None unless the process has CUDA or NVIDIA's graphics library mapped."""
     try:
-        return bool(_GPU_LIBRARY.search(read_file(pid, "maps")))
+        maps = read_file(pid, "maps")
     except (FileNotFoundError, ProcessLookupError):
-        return False
-    except OSError:
         return None
+    except OSError:  # it is another user's, and unknown is never nothing
+        return CudaUse(context=True)
+    if not _GPU_LIBRARY.search(maps):
+        return None
+    lines = b"\n".join(line for line in maps.splitlines() if line.endswith(b"uvm"))
+    sizes = [int(end, 16) - int(start, 16) for start, end in _UNIFIED_MEMORY.findall(lines)]
+    return CudaUse(bool(sizes), sum(sizes))
 
 
 def starting_variable(pid: int, name: str) -> str | None:

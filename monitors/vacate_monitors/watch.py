@@ -1,217 +1,146 @@
-"""Follow one device through one stage: a baseline before it, samples while it runs, and checks after it."""
+"""Read one device on a stage's behalf, and enter each sample in its account."""
 
-import copy
-import dataclasses
+import collections
 import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
 
 from . import processes
-from .attribution import Attribution, Observation, total
+from .account import Account
 from .baseline import DeviceBaseline
 from .drivers import Driver
 from .drivers.readings import Device, Reading
+from .samples import TOLERANCE, Sample, total
 from .series import Series
-from .steps import Account
-from .tracking import Tracker
-from .unplaced import TreeLook
-from .verdict import TOLERANCE, CgroupUse, Evidence, Facts, Judgement, Leftovers, Verdict, judge
-from .views import View
+from .verdict import Judgement, judge
 
-# Memory that is taken and freed again between two queries fools the check for torn readings.
-# Where an error of that kind would count as evidence, this many readings in a row must agree.
-_REPEATS = 3
-_REPEATS_UNDER_CHURN = 12
-_UNSEEN_LAG_SECONDS = 2.0
+Recorder = Callable[[str, Sample], None]  # is given a device's UUID and each of its samples
+
+# A listed process that takes memory and frees it again between two queries fools the check for torn readings.
+# So beside listed processes, a change counts only once this many readings agree.
+_REPEATS, _REPEATS_UNDER_CHURN, _MOST_READINGS = 3, 12, 60
+_UNKNOWN_SECONDS = 3.0  # for which strangers that were there at the start are not yet trusted to stay still
 
 
 class UnreadableError(Exception):
     """The device gave no baseline."""
 
 
+class _Reader:
+    def __init__(self, driver: Driver, uuid: str) -> None:
+        self.last = Reading(error="it has not been read")
+        self._driver, self._uuid, self._churn = driver, uuid, False
+
+    def read(self) -> bool:
+        """Take a reading that can be relied on. True if it has another level or other entries than the last."""
+        before, votes = _gist(self.last), collections.Counter[object]()
+        for _ in range(_MOST_READINGS):
+            earlier, self.last = self.last, self._driver.read(self._uuid)
+            self._churn |= self.last.torn or (bool(votes) and earlier.entries != self.last.entries)
+            if self.last.error and self.last.torn:
+                if not votes:
+                    break
+                continue
+            votes[gist := _gist(self.last)] += 1
+            is_sure = not total(self.last.entries or {}) or (gist == before and len(votes) == 1)
+            if is_sure or votes[gist] >= (_REPEATS_UNDER_CHURN if self._churn else _REPEATS):
+                return gist != before
+        self.last = Reading(error="the device's memory changed during every reading", torn=True)
+        return True
+
+
+def _gist(reading: Reading) -> object:
+    entries = reading.entries or {}
+    return reading.error, reading.used is not None and reading.used - total(entries), frozenset(entries)
+
+
 class DeviceWatch:
-    def __init__(self, driver: Driver, uuid: str, facts: Facts, attribution: Attribution) -> None:
-        self.uuid, self.facts, self.attribution = uuid, facts, attribution
-        self.cuda_uuid = uuid  # another, for a MIG instance that shares its memory
-        self.exclusive = False  # the device takes one CUDA process at a time
-        self.tracker = Tracker(None)
-        self.leftovers: Leftovers | None = None
-        self.cgroup: CgroupUse | None = None
-        self.view: View | None = None
-        self.ground = facts.floor
-        self.signatures: dict[int, int] = {}  # by child: what it has taken at our request, which is not its use
-        self.said: int | None = None  # the least that the stage holds, by its processes' own word
-        self.said_at_level: int | None = None  # the device's use then, if it stood still meanwhile
-        self.use: int | None = None  # the stage's bytes at the last sample
-        self.estimated = False  # `use` is the device's rise, since the driver does not attribute it
-        self.process_count: int | None = None
-        self.most_processes: int | None = None
-        self.last = Observation(Reading(error="it has not been read"))
+    def __init__(self, driver: Driver, uuid: str, account: Account) -> None:
+        self.uuid, self.account = uuid, account
+        self.device: Device | None = None  # None if this goes on from a stored baseline
         self.used = Series()  # the whole device's
-        self._driver = driver
-        self._churn = self._torn = self._restored = False
-        self._at_review: tuple[int | None, int | None] = None, None  # our entries, and the whole device
-        self._running = False  # the last observation was of a live tree
-        self._left_at_death = 0  # the rise above our floor, at the first look after the tree's death
+        self.recorder: Recorder | None = None
+        self._reader, self._began = _Reader(driver, uuid), time.time()
+        self._ended = self._judged = False
 
     @classmethod
-    def begin(cls, driver: Driver, device: Device) -> "DeviceWatch":
+    def begin(cls, driver: Driver, device: Device, recorder: Recorder | None = None) -> "DeviceWatch":
         """Take the baseline. Call it just before the stage starts."""
-        readings = [driver.read(device.memory_id)]
-        if readings[0].entries or readings[0].error:
-            readings += [driver.read(device.memory_id) for _ in range(_REPEATS - 1)]
-        if not (good := [reading for reading in readings if not reading.error]):
-            raise UnreadableError(f"{device.label} cannot be read: {readings[0].error}")
-        if good[-1].used is None and good[-1].entries is None:
-            raise UnreadableError(f"{device.label} cannot be read: NVML gives neither its memory nor its processes")
-        seen = [Observation(reading, neighbours=reading.entries or {}) for reading in good]
-        level = sorted(seen, key=lambda one: one.unowned or 0)[len(seen) // 2].unowned
-        watch = cls(driver, device.memory_id, Facts(device.label, level, level), Attribution(good[-1].entries or ()))
-        watch.last, watch.cuda_uuid = seen[-1], device.uuid
-        watch.exclusive = device.exclusive and not watch.last.reading.compute
-        watch.tracker = Tracker(None if level is None else Account(level, level), watch.last)
-        watch.cgroup = None if good[-1].cgroup is None else CgroupUse(good[-1].cgroup)
-        watch.used.add(watch.last.reading.used)
+        reader = _Reader(driver, device.memory_id)
+        for _ in range(_REPEATS):
+            reader.read()
+            if not reader.last.error:
+                break
+        first = _sample_of(reader.last)
+        if first.error or (first.used is None and first.entries is None):
+            cause = first.error or "NVML gives neither its memory nor its processes"
+            raise UnreadableError(f"{device.label} cannot be read: {cause}")
+        watch = cls(driver, device.memory_id, Account.open(device.label, first))
+        watch.device, watch.recorder, watch._reader = device, recorder, reader
+        watch._keep(first)
         return watch
 
     @classmethod
     def restore(cls, driver: Driver, stored: DeviceBaseline) -> "DeviceWatch":
-        watch = cls(driver, stored.uuid, copy.copy(stored.facts), Attribution(stored.earlier, stored.ours))
-        watch.leftovers, watch.cgroup, watch.view = copy.copy(stored.leftovers), copy.copy(stored.cgroup), stored.view
-        watch.tracker, watch._restored = Tracker.restore(stored), True
-        watch.ground = stored.ground
+        watch = cls(driver, stored.uuid, _copy_of(stored.account))
+        watch.account.missed_an_end |= not stored.ended
+        watch._ended = watch._judged = True
         return watch
 
     def baseline(self) -> DeviceBaseline:
-        earlier, ours = sorted(self.attribution.earlier), sorted(self.attribution.ours)
-        facts, leftovers = copy.copy(self.facts), copy.copy(self.leftovers)
-        rest = *self.tracker.stored(), copy.copy(self.cgroup), self.view, self.ground
-        return DeviceBaseline(self.uuid, processes.boot_id(), facts, earlier, ours, leftovers, *rest)
+        return DeviceBaseline(2, self.uuid, processes.boot_id(), _copy_of(self.account), self._ended)
 
     @property
-    def attributed(self) -> bool:
-        """Whether the stage's memory can be told from a running sibling's."""
-        if account := self.tracker.account:
-            return account.basis == "listed" and not account.doubts
-        return (self.facts.sized or self.attribution.works) and self.last.reading.entries is not None
+    def reading(self) -> Reading:
+        return self._reader.last
 
-    def sample(self, root: int) -> None:
-        """Look at the device while the tree below `root` runs. Call `review` next."""
-        now, facts = self.observe(root), self.facts
-        if facts.floor is not None and now.unlisted is not None and now.unlisted < facts.floor - TOLERANCE:
-            levels = [self.observe(root).unlisted for _ in range(self._repeats() - 1)]
-            if None not in levels:
-                self.lower_floor(max(now.unlisted, *filter(None, levels), 0))
+    def read(self) -> bool:
+        """Call `enter` next. True if the reading may mean that one of our processes has begun to use the device."""
+        return self._reader.read() or self.reading.used is None
 
-    def track(self, look: TreeLook, root: int | None) -> None:
-        """Enter the last observation in the account."""
-        now, account = self.last, self.tracker.account
-        # Beside a listed process that takes and frees memory all the time, a change must be read again and again.
-        doubtful = account and self._torn and now.reading.entries and now.unlisted != account.level
-        steady = not doubtful or all(self.observe(root).unlisted == now.unlisted for _ in range(self._repeats() - 1))
-        self.tracker.follow(now if steady else None, self.attribution.owners, look)
-        self.facts.listed |= bool(now.ours or self.tracker.unplaced.found_peak)
-        self.facts.sized |= bool(now.ours) and all(now.ours.values())
-        self.view = self._view(now)
-
-    def _view(self, now: Observation) -> View | None:
-        if self.attribution.by_experiment or self.tracker.unplaced.found_peak:
-            return View.HOST_PIDS
-        if now.ours:
-            return View.OWN if all(now.ours.values()) else View.NO_SIZES
-        if now.unknown and self.view in (None, View.NOTHING):
-            return View.HOST_PIDS if any(now.unknown.values()) else View.NO_SIZES
-        return self.view or (View.NOTHING if self.tracker.unplaced.pids else None)
-
-    def review(self) -> None:
-        """Work out the stage's use from the last observation."""
-        now, facts = self.last, self.facts
-        self._at_review = total(now.ours), now.reading.used
-        sized = bool(now.ours) and all(now.ours.values())
-        all_placed = self.attribution.works if self.tracker.account is None else not self.tracker.unplaced.pids
-        self.process_count = len(now.ours) or None
-        self.most_processes = max(self.most_processes or 0, len(now.ours)) or None
-        self.estimated = False
-        if sized or (all_placed and not now.ours and now.reading.entries is not None):
-            self.use = total(now.ours) - self._signed
-        elif now.unowned is not None and facts.floor is not None:
-            self.use, self.estimated = max(0, now.unowned - facts.floor), True
-        else:
-            self.use = None
-
-    @property
-    def _signed(self) -> int:
-        return sum(self.signatures.get(pid, 0) for pid in self.attribution.owners.values())
-
-    def holding(self) -> tuple[int, int] | None:
-        """The least that the stage is known to hold, and the device's use for which that is so."""
-        size, level = (self.said, self.said_at_level) if self.estimated else self._at_review
-        return (size, level) if size and level else None
-
-    def lower_floor(self, level: int) -> None:
-        if self.facts.floor is not None:
-            self.facts.floor = min(self.facts.floor, level)
+    def enter(self, root: int | None, **about_the_tree: Any) -> None:
+        """Add the last reading to the account. Our tree is what descends from `root`, which is None once it is dead."""
+        ours, outsiders = {}, set()
+        for entry in (self.reading.entries or {}).keys() - self.account.entries.sizes.keys():
+            # A PID from another namespace can equal that of any local process, so the number alone proves nothing.
+            if (owner := processes.owner_of(entry)) and root and processes.is_within(owner.pid, root):
+                ours[entry] = owner.pid
+            elif owner and processes.cuda_use(owner.pid):
+                outsiders.add(entry)
+        sample = _sample_of(self.reading, ours=ours, outsiders=frozenset(outsiders), **about_the_tree)
+        self.account.add(sample)
+        self._keep(sample)
+        self._ended = root is None
 
     def check(self) -> Judgement:
         """Judge the device now that the tree is dead."""
-        judgement = self._judge_now()
-        if total(self.last.neighbours):
-            agreed = 1
-            while judgement.verdict is Verdict.RELEASED and agreed < self._repeats():
-                judgement, agreed = self._judge_now(), agreed + 1
-        if judgement.clear:
-            return judgement
-        advice = self.view.advice if self.view else ""
-        return dataclasses.replace(judgement, advice=advice, restless=self.tracker.restless)
+        if self._judged or not self._ended:
+            self.read()
+            self.enter(None, ending=not self._ended, unseen=not self._ended)
+        self._judged = True
+        return judge(self.account)
 
     @property
-    def may_hide_a_lag(self) -> bool:
-        """Whether memory that passes for another's may be that of a process of ours which has only just ended.
-
-        If that process took as much as the other freed, between the same two readings, no step shows it.
-        """
-        account, ended_at = self.tracker.account, self.tracker.ended_at
-        if not account or account.basis != "listed" or ended_at is None:
+    def restless(self) -> bool:
+        """Whether another program may well change the device at any moment."""
+        debts, now = self.account.debts, time.time()
+        if debts is None:
             return False
-        return time.time() - ended_at < _UNSEEN_LAG_SECONDS and bool(self._rise(self.last) or self.last.reading.error)
+        shared = debts.base > TOLERANCE or len(self.account.entries.sizes) > len(self.account.entries.ours)
+        return debts.is_restless(now) or (shared and now - self._began < _UNKNOWN_SECONDS)
 
-    def _judge_now(self) -> Judgement:
-        self.observe(None)
-        self.track(TreeLook((), self.tracker.note_death()), None)
-        tracker = self.tracker
-        if tracker.account and self.last.unlisted not in (None, tracker.account.level):
-            return Judgement(Verdict.UNVERIFIED, f"the memory of {self.facts.label} changed during every reading")
-        evidence = Evidence(tracker.account, sorted(tracker.unplaced.suspects), self.cgroup, self._restored)
-        return judge(self.facts, self.last, self.leftovers, evidence)
+    def _keep(self, sample: Sample) -> None:
+        self.used.add(sample.used)
+        if self.recorder:
+            self.recorder(self.uuid, sample)
 
-    def observe(self, root: int | None) -> Observation:
-        before, self.last = self.last, self.attribution.observe(self._driver.read(self.uuid), root)
-        self.used.add(self.last.reading.used)
-        moved = not before.reading.error and before.neighbours != self.last.neighbours
-        self._torn |= self.last.reading.torn
-        self._churn |= self._torn or moved
-        if self.cgroup and (self.last.reading.cgroup or 0) > self.cgroup.start + TOLERANCE:
-            self.cgroup.counted_us = True
-        just_died, self._running = self._running and root is None, root is not None
-        if self.leftovers:
-            self._follow_lag(self.leftovers, before, just_died)
-        return self.last
 
-    def _follow_lag(self, leftovers: Leftovers, before: Observation, just_died: bool) -> None:
-        """Tell the return of our memory from that of earlier stages', by its moment or its size."""
-        if rise := self._rise(self.last):
-            leftovers.our_lag = rise
-        elif just_died and self._rise(before) and not self.last.reading.error:
-            leftovers.our_lag = 0  # memory that goes at the very moment of our processes' death was theirs
-        if just_died:
-            self._left_at_death = rise
-        elif self._left_at_death and before.unlisted is not None and self.last.unlisted is not None:
-            fall = before.unlisted - self.last.unlisted
-            theirs = any(abs(fall - returned) <= TOLERANCE for returned in leftovers.sums())
-            if abs(fall - self._left_at_death) <= TOLERANCE and not theirs:
-                self.leftovers = None
+def _sample_of(reading: Reading, **more: Any) -> Sample:
+    entries = None if reading.entries is None else dict(reading.entries)
+    return Sample(time.time(), reading.used, entries, reading.error, reading.cgroup, **more)
 
-    def _rise(self, seen: Observation) -> int:
-        rise = 0 if seen.unlisted is None or self.facts.floor is None else seen.unlisted - self.facts.floor
-        return rise if rise > TOLERANCE else 0
 
-    def _repeats(self) -> int:
-        return _REPEATS_UNDER_CHURN if self._churn else _REPEATS
+def _copy_of(account: Account) -> Account:
+    return msgspec.convert(msgspec.to_builtins(account), Account)

@@ -54,8 +54,8 @@ class StageMap(Generic[T]):
         check_iterables(self._spec, iterables)
         bars = notebook.Bars.if_shown()
         caller = RunContext(emit=bars.emitter(self._spec.name)) if bars else RunContext()
-        finished = mapping.call(self._spec, iterables, kwargs, options, caller)
-        return Result(finished.result().value, [worker.report for worker in finished.outcome.workers])
+        outcome = mapping.call(self._spec, iterables, kwargs, options, caller)
+        return Result(outcome.result().value, [worker.report for worker in outcome.workers])
 
     @overload
     def bind(

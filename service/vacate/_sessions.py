@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
+from vacate_stages.messages import Sealed
+
 from ._core.admission.deadlocks import DeadlockGuard
 from ._core.cancel import Cancel, Level, NotStarted
-from ._core.gate import Outcome, Sealed, not_released
+from ._core.gate import Outcome, not_released
 from ._core.request import Call
 from ._core.running.loaded_worker import LoadedWorker
 from ._core.spec import StageSpec
@@ -25,86 +27,86 @@ class StageSession(Generic[T]):
     def __init__(self, spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._spec, self._call = spec, (spec.function, args, kwargs)
         self._worker: _Worker | None = None
-        self._pin: DeadlockGuard | None = None
+        self._guard: DeadlockGuard | None = None
 
     @property
     def report(self) -> Report | None:
         return self._worker.outcome.report if self._worker and self._worker.outcome else None
 
     def __enter__(self) -> T:
-        if self._pin:
+        if self._guard:
             raise RuntimeError(f"{self._spec.who} is open already. For a second worker, call .session(...) again.")
         self._worker = _Worker(self._spec)
-        self._pin = DeadlockGuard({self._worker.start(self._call)})
+        self._guard = DeadlockGuard({self._worker.start(self._call)})
         return cast(T, Handle(self._worker))
 
     def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
-        if self._pin and self._worker:
-            self._pin.close()
-            self._pin = None
+        if self._guard and self._worker:
+            self._guard.close()
+            self._guard = None
             self._worker.finish(error)
 
     def __repr__(self) -> str:
-        return f"<vacate {self._spec.who}, {'open' if self._pin else 'closed'}>"
+        return f"<vacate {self._spec.who}, {'open' if self._guard else 'closed'}>"
 
 
 class _Worker:
     def __init__(self, spec: StageSpec) -> None:
         self.spec = spec
-        self.outcome: Outcome | None = None
-        self._resident = LoadedWorker(spec, self._note_end)
-        self._output_dir = self._resident.home / "files"
+        self._loaded = LoadedWorker(spec)
+        self._output_dir = str(self._loaded.home / "files")
         self._report = Report(stage=spec.name, status=Status.FAILED, kind="session")  # for a value that cannot be read
         self._told = False  # the user has had the error that it ended with
 
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._loaded.outcome
+
     def start(self, call: Call) -> str:
         """Gives its lease's id."""
-        resident, cancel = self._resident, Cancel()
+        loaded, cancel = self._loaded, Cancel()
         try:
-            with cancel.deferring_signals(), resident.turn(cancel):
-                if resident.load(call, self._output_dir) and resident.session and not cancel.level:
-                    return resident.session.lease_id
-                self._end()
+            with cancel.deferring_signals(), loaded.turn(cancel):
+                if loaded.run(call, self._output_dir) is not None and loaded.loop.worker and not cancel.level:
+                    return loaded.loop.worker.lease_id
+                loaded.close()
             self._raise_its_error()
         except BaseException:
-            with resident.turn(Cancel()):
-                resident.close()
+            with loaded.turn(Cancel()):
+                loaded.close()
             raise
 
     def ask(self, target: tuple[str, str] | None, /, *args: Any, **kwargs: Any) -> Any:
-        resident, cancel = self._resident, Cancel()
-        if os.getpid() != resident.pid:
+        loaded, cancel = self._loaded, Cancel()
+        if os.getpid() != loaded.pid:
             raise StageError(f"{self.spec.who} belongs to the process that opened it. Open another in this fork.")
-        with cancel.deferring_signals(), contextlib.suppress(NotStarted), resident.turn(cancel):
-            if resident.session:
-                written = resident.write((target, args, kwargs), called=_any_arguments)
-                try:
-                    answer = resident.session.submit(resident.job(written, str(self._output_dir), own_output=False))
-                finally:
-                    resident.forget(written)
+        with cancel.deferring_signals(), contextlib.suppress(NotStarted), loaded.turn(cancel):
+            if worker := loaded.loop.worker:
+                with loaded.arguments((target, args, kwargs), _any_arguments) as written:
+                    answer = worker.submit(loaded.job(written, self._output_dir, own_output=False))
                 if isinstance(answer, Sealed):
-                    return resident.open_early(answer, self._report)
+                    return loaded.open_early(answer, self._report)
                 if answer is not None:
                     raise answer
-                self._end()
+                loaded.close()
         self._raise_its_error()
 
     def finish(self, error: BaseException | None) -> None:
         """`error` is what the block is being left with."""
-        resident, cancel = self._resident, Cancel()
-        if os.getpid() != resident.pid:
+        loaded, cancel = self._loaded, Cancel()
+        if os.getpid() != loaded.pid:
             return
         if error:
-            resident.tries.gate.publish_to = None
-        if error and (running := resident.current_call()):  # another thread's, which nobody will wait for now
+            loaded.loop.gate.publish_to = None
+        if error and (running := loaded.current_call()):  # another thread's, which nobody will wait for now
             running.raise_to(Level.STOP)
         with cancel.deferring_signals():
-            with contextlib.suppress(NotStarted), resident.turn(cancel):
-                self._end()
-            if running := resident.current_call():
+            with contextlib.suppress(NotStarted), loaded.turn(cancel):
+                loaded.close()
+            if running := loaded.current_call():
                 running.raise_to(Level.STOP)
-            with resident.turn(Cancel()):
-                self._end()
+            with loaded.turn(Cancel()):
+                loaded.close()
         outcome, told, self._told = self.outcome, self._told, True
         assert outcome
         outcome.warn()
@@ -118,14 +120,6 @@ class _Worker:
             raise held from error or (None if isinstance(outcome.error, MemoryNotReleasedError) else outcome.error)
         elif outcome.error and not (error or told):
             raise outcome.error
-
-    def _end(self) -> None:
-        if not self._resident.closed:
-            self._resident.close()
-            self._note_end(self._resident.tries.outcome())
-
-    def _note_end(self, outcome: Outcome) -> None:
-        self.outcome = outcome
 
     def _raise_its_error(self) -> NoReturn:
         error, told, self._told = self.outcome.error if self.outcome else None, self._told, True

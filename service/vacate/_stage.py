@@ -16,6 +16,7 @@ from vacate_stages.process import jobs
 
 from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
+from ._core.gate import Outcome
 from ._core.spec import RunContext, StageSpec
 from ._maps import StageMap
 from ._nodes import BoundCall, Node
@@ -65,9 +66,9 @@ class Stage(Generic[P, T]):
             _local.reset(previous)
             shutil.rmtree(home / "checkpoint", ignore_errors=True)
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> direct.Finished:
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> Outcome:
         if self._spec.options.keep_warm and not self._spec.options.publish_to:
-            return warm.call(self._spec, args, kwargs, cancel)
+            return warm.call(self._spec, args, kwargs, RunContext(cancel=cancel))
         return direct.call(self._spec, args, kwargs, context=RunContext(cancel=cancel))
 
     @property

@@ -4,16 +4,16 @@
     template -> caller      Loaded, or Unforkable
     supervisor -> caller    Ready for each worker that it forks, Ended once that worker's tree is dead
     caller -> supervisor    Begin, then perhaps Deadline, Signal or Stop
-    caller -> worker        Start; any number of Job; Finish, unless a Job was the last; Leave
-    worker -> caller        Accepted; Done for each Job but the last; Leaving
-                            and at any time Log, Warned, Covered, Prompt, Progress, Fallback, Importing, Grew
-                            or Spawning
+    caller -> worker        Start; any number of Job; Finish, unless a Job was the last; perhaps Count; Leave
+    worker -> caller        Accepted; Done for each Job but the last; Leaving; Counted for each Count
+                            and at any time Log, Warned, Covered, Prompt, Progress, Fallback, Importing or Grew
 
 If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 OUTPUT_VARIABLE = "VACATE_OUTPUT_DIR"  # so that the processes that a stage starts find the folder too
@@ -152,11 +152,6 @@ class Finish:
 
 
 @dataclass(frozen=True)
-class Spawning:
-    """The worker is about to start its first child. It waits until the pipe that comes with this is closed."""
-
-
-@dataclass(frozen=True)
 class Log:
     logger: str  # whose handlers get it, which may be an ancestor of the logger that made it
     record: dict[str, Any]
@@ -214,14 +209,27 @@ class Failure:
     may_fit_in_one_piece: bool = False  # its framework ran out of memory with enough free, but scattered
 
 
-class Done(NamedTuple):
-    """The job's value is complete, unless there is a `failure`."""
+class Sealed(NamedTuple):
+    """A job's value, which nobody may read yet. It is at `path`, unless it is small enough to be `inline`."""
 
-    failure: Failure | None
+    path: str  # empty for a value that stays in the worker
+    temporary: bool = False
     inline: bytes | None = None
-    location: tuple[int, int] | None = None  # in the spool
+    location: tuple[int, int] | None = None  # if `path` is a spool
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path).parent
+
+
+class Done(NamedTuple):
+    answer: Sealed | Failure
     began: float = 0.0  # on the monotonic clock, as is `ended`
     ended: float = 0.0
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.answer if isinstance(self.answer, Failure) else None
 
 
 @dataclass(frozen=True)
@@ -235,6 +243,20 @@ class Leaving:
     libraries: frozenset[str]
     waits: bool = True  # for Leave; one that leaves by itself does not, since its caller may be busy
     at: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Count:
+    """How much does the worker hold on this device?"""
+
+    device: str  # its UUID, with no prefix
+    context: int | None  # the size of a context there, if that is known
+
+
+@dataclass(frozen=True)
+class Counted:
+    allocations: int
+    context: int | None  # None if its size could not be measured
 
 
 @dataclass(frozen=True)

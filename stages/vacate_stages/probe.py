@@ -13,8 +13,8 @@ import msgspec
 
 from vacate_monitors import drivers, processes
 from vacate_monitors.drivers.readings import Reading
+from vacate_monitors.samples import TOLERANCE
 from vacate_monitors.units import MiB
-from vacate_monitors.verdict import TOLERANCE
 from vacate_monitors.views import View
 
 from .frameworks import cuda
@@ -65,26 +65,31 @@ def take_memory(memory_id: str) -> Probe:
     return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers), sized, in_cgroup)
 
 
-def context_command(folder: Path) -> str:
-    """A command that takes an entry of CUDA_VISIBLE_DEVICES, prints its context's size, and keeps that in `folder`."""
-    return shlex.join([sys.executable, "-E", "-P", "-c", _MEASURE, os.pathsep.join(libraries.our_roots()), str(folder)])
-
-
 class _StoredContext(msgspec.Struct):
     format: Literal[1]
     bytes: Annotated[int, msgspec.Meta(gt=0)]
 
 
-def known_context(folder: Path, uuid: str) -> int | None:
-    """None if it has not been measured, or its file is half written."""
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((folder / f"{uuid}.json").read_bytes(), type=_StoredContext).bytes
-    return None
+@dataclass(frozen=True)
+class ContextSizes:
+    """The size of a bare context on each device, kept in a folder once it has been measured."""
 
+    folder: Path
 
-def note_context(folder: Path, uuid: str, size: int) -> None:
-    with contextlib.suppress(OSError):
-        (folder / f"{uuid}.json").write_bytes(msgspec.json.encode(_StoredContext(1, size)))
+    def get(self, uuid: str) -> int | None:
+        """None if it has not been measured, or its file is half written."""
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self.folder / f"{uuid}.json").read_bytes(), type=_StoredContext).bytes
+        return None
+
+    def note(self, uuid: str, size: int) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / f"{uuid}.json").write_bytes(msgspec.json.encode(_StoredContext(1, size)))
+
+    def command(self) -> str:
+        """A command that takes an entry of CUDA_VISIBLE_DEVICES, prints its context's size, and notes that here."""
+        roots = os.pathsep.join(libraries.our_roots())
+        return shlex.join([sys.executable, "-E", "-P", "-c", _MEASURE, roots, str(self.folder)])
 
 
 def measure_context(folder: str, entry: str) -> None:
@@ -99,7 +104,7 @@ def measure_context(folder: str, entry: str) -> None:
     _call("cuDevicePrimaryCtxRelease_v2", 0)
     size = next(iter(_our_sizes(during)), None) or _step(before, during, driver.read(device.memory_id))
     if size:
-        note_context(Path(folder), device.uuid, size)
+        ContextSizes(Path(folder)).note(device.uuid, size)
     print(size)
 
 

@@ -14,11 +14,11 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import Stranger, cli, forever, hold, wait_for
-from vacate_monitors import drivers, processes
-from vacate_monitors.verdict import TOLERANCE
+from vacate_monitors import drivers, family, processes
+from vacate_monitors.samples import TOLERANCE, CudaUse
 from vacate_stages.frameworks import cuda
-from vacate_stages.frameworks.holdings import Holdings
 from vacate_stages.limits import caps
+from vacate_stages.process import counting
 
 pytestmark = pytest.mark.gpu
 
@@ -99,18 +99,32 @@ def test_cuda_is_unusable_in_a_fork_only_after_it_has_started():
     assert vacate.stage(probe)() == (True, False, [0], 3)
 
 
-def test_a_process_can_count_its_own_memory_and_its_experiments_show_in_the_total(device, rise):
-    def count_and_experiment():
-        holdings, uuid = Holdings(), device.uuid[4:]
-        absent = holdings.do("is_there", uuid, 0)
+def test_a_worker_can_count_its_own_memory(device, rise):
+    def hold_and_count():
+        before = drivers.system().read(device.memory_id).used
         hold("1GiB")
-        steps = []
-        for verb in ("take", "give_back", "add_context", "give_back"):
-            before = drivers.system().read(device.memory_id).used
-            assert holdings.do(verb, uuid, 22 * MiB)
-            steps.append(drivers.system().read(device.memory_id).used - before)
-        return absent, holdings.do("is_there", uuid, 0), holdings.do("count", uuid, 0), steps
+        return drivers.system().read(device.memory_id).used - before, counting.count(device.uuid[4:], None)
 
-    absent, there, counted, steps = vacate.stage(count_and_experiment)()
-    assert (bool(absent), there, steps[:2]) == (False, 1, [22 * MiB, -22 * MiB])
-    assert GiB <= counted <= GiB + TOLERANCE and steps[2] == -steps[3] > TOLERANCE
+    taken, counted = vacate.stage(hold_and_count)()
+    assert GiB <= counted.allocations <= GiB + TOLERANCE
+    assert abs(counted.allocations + counted.context - taken) <= TOLERANCE
+
+
+def test_proc_shows_a_context_and_managed_memory():
+    with Stranger() as other:
+        other("cuda('cuInit', 0)")
+        assert processes.cuda_use(other.pid) == CudaUse(context=False)
+        pages = processes.find(other.pid).faults
+        other("use_device()")
+        bare = processes.cuda_use(other.pid)
+        assert bare.context and bare.managed <= TOLERANCE
+        assert processes.find(other.pid).faults - pages > family.FEWEST_PAGES_FOR_CUDA
+        other("allocate('1GiB')")
+        assert processes.cuda_use(other.pid).managed <= TOLERANCE
+        other("allocate_managed('1GiB')")
+        assert GiB <= processes.cuda_use(other.pid).managed <= GiB + 2 * TOLERANCE
+
+
+def test_managed_memory_is_in_the_peak_and_comes_back(rise):
+    report = vacate.stage(simgpu.allocate_managed).with_report("1GiB").report
+    assert report.verdict == "released" and report.gpu_peak_bytes > GiB and rise() <= TOLERANCE

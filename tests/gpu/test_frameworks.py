@@ -9,7 +9,7 @@ import pytest
 import vacate
 from simgpu import GiB, MiB
 from vacate_monitors import drivers
-from vacate_monitors.verdict import TOLERANCE
+from vacate_monitors.samples import TOLERANCE
 
 pytestmark = pytest.mark.gpu
 

@@ -70,7 +70,7 @@ def test_a_real_leak_neither_blocks_the_device_nor_fails_the_stages_after_it(gpu
         assert vacate.stage(hold, release_timeout=5).with_report(size).report.verdict == "released"
 
 
-def test_a_stage_is_released_by_its_own_step_when_a_part_of_an_earlier_leak_comes_back_first(gpu, stranger):
+def test_a_stage_is_released_by_its_own_step_when_a_part_of_an_earlier_leak_comes_back_first(gpu, stranger, samples):
     gpu.set(hide_processes=1, hold_release=1)
     hidden = stranger("512MiB")
     leave_memory(gpu, "2GiB")
@@ -79,21 +79,10 @@ def test_a_stage_is_released_by_its_own_step_when_a_part_of_an_earlier_leak_come
     wait_for(lambda: any("for its GPU memory" in event.message for event in events))
     hidden.leave()
     give_back(gpu, hidden.pid)
-    wait_for(lambda: "512 MiB more" in json.dumps([event.message for event in events]))
+    samples.wait_for_two_more()
     (ours,) = {holding.pid for holding in gpu.holdings()} - known
     give_back(gpu, ours)
     assert run.result().report.verdict == "released"
-
-
-def test_a_leak_is_forgotten_once_no_lag_could_explain_it(gpu, tmp_path):
-    gpu.set(leak_bytes="all")
-    leave_memory(gpu, "2GiB")
-    gpu.set(leak_bytes=0, release_lag_ms=100)
-    (path,) = (tmp_path / "runtime/leftovers").iterdir()
-    stored = json.loads(path.read_text())
-    path.write_text(json.dumps(stored | {"since": stored["since"] - 3600}))
-    assert vacate.stage(hold, release_timeout=5).with_report("2GiB").report.verdict == "released"
-    assert not path.exists()
 
 
 def test_a_retry_does_not_erase_the_leak_of_the_try_before_it(gpu):

@@ -232,8 +232,9 @@ def test_a_siblings_lagging_memory_does_not_hide_our_leak_by_its_return(gpu, gat
     lagging.exception()
 
 
-def test_with_no_total_entries_that_were_seen_and_are_gone_prove_release(gpu):
-    gpu.set(memory_not_supported=1)
+@pytest.mark.parametrize("knobs", [{}, {"pid_offset": 4_000_000}], ids=str)
+def test_with_no_total_entries_that_were_seen_and_are_gone_prove_release(gpu, knobs):
+    gpu.set(memory_not_supported=1, **knobs)
     assert patient.with_report("1GiB").report.verdict == "released"
     gpu.set(list_dead_pids=1, hold_release=1)
     assert withheld(lambda: impatient("1GiB")).verdict == "held"
@@ -244,9 +245,8 @@ def test_with_no_total_a_stage_that_never_loaded_cuda_is_released(gpu):
     assert vacate.stage(lambda: 1).with_report().report.verdict == "released"
 
 
-@pytest.mark.parametrize("knobs", [{"hide_processes": 1}, {"pid_offset": 4_000_000}], ids=str)
-def test_with_no_total_a_stage_that_was_never_listed_is_unverified(gpu, knobs):
-    gpu.set(memory_not_supported=1, **knobs)
+def test_with_no_total_a_stage_that_was_never_listed_is_unverified(gpu):
+    gpu.set(memory_not_supported=1, hide_processes=1)
     report = withheld(lambda: patient("1GiB"))
     assert (report.verdict, report.gpu_peak_bytes, report.gpu_held_bytes) == ("unverified", None, None)
 

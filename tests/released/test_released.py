@@ -1,4 +1,4 @@
-"""What the first release stored still opens, and its callers can share a runtime folder with today's."""
+"""What each release stored still opens. Its fixture is in a folder named after its commit."""
 
 import json
 import os
@@ -12,11 +12,11 @@ import pytest
 import vacate
 import vacate.tft
 from simgpu import GiB
-from support import ROOT, Gate, alive, cli, hold, in_background, wait_for
+from support import CONTEXT, ROOT, cli, hold
+from vacate._store import items
+from vacate._store.workspace import Workspace
 
 HERE = Path(__file__).parent
-STORED = HERE / "f3a195d"
-RELEASE = "f3a195d"
 BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -24,11 +24,16 @@ def as_if_written_here(text):
     return text.replace("/tmp/vacate-released", os.getcwd()).replace("BOOT", BOOT)
 
 
+@pytest.fixture(params=["f3a195d", "50daa2e"])
+def stored(request):
+    return HERE / request.param
+
+
 @pytest.fixture
-def workspace():
+def workspace(stored):
     """The stored workspace, with the paths and file times that it would have had here."""
     shutil.copy(HERE / "job.py", ".")
-    root = Path(shutil.copytree(STORED / "workspace", "workspace"))
+    root = Path(shutil.copytree(stored / "workspace", "workspace"))
     for path in root.rglob("*.json*"):
         path.write_text(as_if_written_here(path.read_text()))
     for path in [*root.glob("published/*"), *root.glob("withheld/*")]:
@@ -39,9 +44,9 @@ def workspace():
 
 
 @pytest.fixture
-def first_release(tmp_path):
-    """The environment in which `import vacate` gives the first release's own code."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+def old_release(stored, tmp_path):
+    """The environment in which `import vacate` gives that release's own code."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", stored.name], capture_output=True)
     if archive.returncode:
         pytest.skip("this copy has no git history")
     (old := tmp_path / "old").mkdir()
@@ -50,19 +55,22 @@ def first_release(tmp_path):
     return lambda: {**os.environ, "PYTHONPATH": os.pathsep.join([*roots, os.environ["PYTHONPATH"]])}
 
 
-def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_against_its_stored_baseline(gpu, first_release):
-    """The first release writes it here, since resume keys cover this Python's bytecode and its installed packages."""
+@pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)
+def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_against_its_stored_baseline(gpu, old_release, knobs):
+    """The release writes it here, since resume keys cover this Python's bytecode and its installed packages."""
     workspace = ["--workspace", "workspace"]
 
     def resume():
         done = cli("run", "job.py", "--resume", "--json", *workspace)
         return [(report["status"], report["verdict"]) for report in json.loads(done.stdout)["reports"]]
 
-    gpu.set(hold_release=1)
+    gpu.set(hold_release=1, **knobs)
     shutil.copy(HERE / "job.py", ".")
-    assert cli("run", "job.py", *workspace, env=first_release()).returncode == 3
-    assert "account" not in next(Path("workspace/withheld").iterdir()).read_text()
-    assert resume() == [("reused", "no_gpu"), ("withheld", "held")]
+    assert cli("run", "job.py", *workspace, env=old_release()).returncode == 3
+    assert json.loads(next(Path("workspace/withheld").iterdir()).read_text())["format"] == 1
+    assert resume() in (
+        [("reused", "no_gpu"), ("withheld", one)] for one in ("held", "unverified" if knobs else "held")
+    )
     gpu.set(hold_release=0)
     assert resume() == [("reused", "no_gpu"), ("reused", "released")]
     assert "(2128, {'text': 'a'}, ['run', 'reserve'])" in cli("run", "job.py", "--resume", *workspace).stdout
@@ -81,9 +89,9 @@ def test_a_run_record_makes_a_report_and_gc_keeps_its_attempts(workspace):
     assert "in 0 attempts" in cli("gc", *workspace).stdout
 
 
-def test_pickled_reports_results_and_stages_open_whole(gpu):
-    report = pickle.loads((STORED / "report.pickle").read_bytes())
-    result, stage, transform, transformed = pickle.loads((STORED / "objects.pickle").read_bytes())
+def test_pickled_reports_results_and_stages_open_whole(gpu, stored):
+    report = pickle.loads((stored / "report.pickle").read_bytes())
+    result, stage, transform, transformed = pickle.loads((stored / "objects.pickle").read_bytes())
     assert (result.value, result.report) == (5, report) and "stray" in result._repr_html_()
     assert report.verdict is vacate.Verdict.RELEASED and report.seconds.run > 0
     assert report.to_dict()["killed_processes"][0]["name"] == "sleep"
@@ -91,8 +99,8 @@ def test_pickled_reports_results_and_stages_open_whole(gpu):
     assert transform.__wrapped__ is vacate.tft.transform.__wrapped__ and transformed.rows == {"train": 0}
 
 
-def test_a_memory_baseline_is_still_enforced(gpu, pytester):
-    shutil.copy(STORED / "vacate-baseline.json", pytester.path)
+def test_a_memory_baseline_is_still_enforced(gpu, pytester, stored):
+    shutil.copy(stored / "vacate-baseline.json", pytester.path)
     for size, outcome in (("1GiB", "passed"), ("2GiB", "failed")):
         code = f"import support\ndef test_hold(vacate_memory):\n    vacate_memory(support.hold, {size!r})\n"
         pytester.makepyfile(test_memory=code)
@@ -100,65 +108,51 @@ def test_a_memory_baseline_is_still_enforced(gpu, pytester):
         shutil.rmtree("__pycache__", ignore_errors=True)
 
 
-def test_an_abandoned_lease_is_verified_and_the_totals_go_on(gpu, stranger, tmp_path, caplog):
-    text = as_if_written_here((STORED / "lease.json").read_text())
+def test_every_stored_manifest_opens_with_its_verdict_and_what_is_owed(workspace):
+    manifests = {path.parent.name: one for path, one in Workspace(workspace[1]).manifests()}
+    assert (manifests["published"].judgement.verdict, manifests["withheld"].judgement.held) == ("no_gpu", GiB + CONTEXT)
+    assert manifests["withheld"].baselines[0].account.debts.owed == [GiB + CONTEXT]
+    assert len({one.subject for one in manifests.values()} - {""}) == 2
+
+
+def test_the_stored_notes_on_a_maps_workers_open(tmp_path):
+    (attempt,) = (HERE / "50daa2e/map-workspace/attempts").iterdir()
+    (note,) = items.workers_in(attempt).values()
+    assert note.judgement.verdict == "held" and note.baselines[0].account.debts.owed == [note.judgement.held]
+
+
+@pytest.mark.parametrize("stored", ["50daa2e"], indirect=True)
+def test_a_withheld_map_resumes_and_its_learned_budget_is_found(gpu, old_release):
+    def run(*flags):
+        (report,) = json.loads(cli("run", "map_job.py", "--json", *flags).stdout)["reports"]
+        return report["status"], report["verdict"], bool(report["gpu_budget_bytes"])
+
+    gpu.set(hold_release=1)
+    shutil.copy(HERE / "map_job.py", ".")
+    assert cli("run", "map_job.py", env=old_release()).returncode == 3
+    assert run("--resume") == ("withheld", "held", False)
+    gpu.set(hold_release=0)
+    assert run("--resume") == ("reused", "released", False)
+    assert run() == ("succeeded", "released", True)
+
+
+def test_a_dead_lease_of_an_earlier_release_is_removed_and_the_totals_go_on(gpu, stored, tmp_path):
+    text = as_if_written_here((stored / "lease.json").read_text())
     for name in ("leases", "history"):
         (tmp_path / "runtime" / name).mkdir(parents=True)
-    (tmp_path / "runtime/leases" / f"{json.loads(text)['id']}.json").write_text(text)
-    shutil.copy(STORED / "totals.json", tmp_path / "runtime/history")
-    gpu.set(hold_release=1)
-    stranger("1GiB").leave()
-    call = in_background(vacate.stage(hold), "1GiB")
-    wait_for(lambda: "whose caller died" in caplog.text)
-    gpu.set(hold_release=0)
-    call.result()
-    before = json.loads((STORED / "totals.json").read_text())["verdicts"]
+    (lease := tmp_path / "runtime/leases" / f"{json.loads(text)['id']}.json").write_text(text)
+    shutil.copy(stored / "totals.json", tmp_path / "runtime/history")
+    assert vacate.stage(hold)("1GiB") and not lease.exists()
+    before = json.loads((stored / "totals.json").read_text())["verdicts"]
     assert json.loads(cli("status", "--json").stdout)["verdicts"] == before | {"released": before["released"] + 1}
 
 
-@pytest.fixture
-def released_caller(program, tmp_path, first_release):
-    """Starts a program that holds 9 GiB of a 10 GiB budget with the first release's own code."""
-    return lambda name: program(
-        f"""
-        import support, vacate
-        assert vacate.__file__.startswith({str(tmp_path / "old")!r})
-        vacate.stage(support.hold, gpu_memory="10GiB")("9GiB", support.Gate({str(tmp_path)!r}, {name!r}))
-        """,
-        env=first_release(),
-    )
-
-
-def test_the_first_release_and_this_one_take_turns(gpu, released_caller, tmp_path, caplog):
-    gates = {name: Gate(tmp_path, name) for name in ("first", "ours", "last")}
-    first = released_caller("first")
-    gates["first"].news()
-    ours = in_background(vacate.stage(hold, gpu_memory="10GiB"), "9GiB", gates["ours"])
-    wait_for(lambda: f"(pid {first.pid})" in caplog.text)
-    gates["first"].open()
-    gates["ours"].news()
-    last = released_caller("last")
-    assert f"taken by stage 'hold' (pid {os.getpid()})" in last.stderr.readline()
-    gates["ours"].open()
-    gates["last"].open()
-    assert ours.result() and (first.wait(), last.wait(), gpu.events("oom")) == (0, 0, [])
-
-
-def test_a_warm_worker_gives_way_to_the_first_release(gpu, released_caller, tmp_path):
-    worker = vacate.stage(hold, gpu_memory="10GiB", keep_warm=600)("9GiB")
-    theirs, their_gate = released_caller("theirs"), Gate(tmp_path, "theirs")
-    their_gate.open()
-    assert (theirs.wait(), alive(worker), gpu.events("oom")) == (0, False, [])
-
-
-def test_the_first_release_verifies_a_lease_that_this_one_abandoned(gpu, gate, program, released_caller, tmp_path):
-    gpu.set(hold_release=1)
-    ours = program(f"import support, vacate; vacate.stage(support.hold)('1GiB', support.Gate({str(tmp_path)!r}))")
-    worker = gate.news()
-    ours.kill()
-    wait_for(lambda: not alive(worker))
-    theirs, their_gate = released_caller("theirs"), Gate(tmp_path, "theirs")
-    assert "whose caller died" in theirs.stderr.readline() and gpu.used() > GiB
-    gpu.set(hold_release=0)
-    their_gate.open()
-    assert theirs.wait() == 0
+def test_a_running_stage_of_an_earlier_release_gives_a_clear_error(gpu, gate, program, tmp_path, old_release):
+    code = f"import support, vacate; vacate.stage(support.hold)('1GiB', support.Gate({str(tmp_path)!r}))"
+    theirs = program(code, env=old_release())
+    gate.news()
+    with pytest.raises(vacate.WorkspaceError, match="another release of vacate is running a stage here"):
+        vacate.stage(hold)("1GiB")
+    assert "another release" in cli("status", "--json").stdout
+    gate.open()
+    assert theirs.wait() == 0 and vacate.stage(hold)("1GiB")

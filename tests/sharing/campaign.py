@@ -1,4 +1,4 @@
-"""Real stages beside seeded strangers, judged by the simulator's ledger: campaign.py COUNT [CONTAINER]..."""
+"""Real stages beside seeded strangers, judged by the simulator's ledger: campaign.py COUNT [VIEW]..."""
 
 import collections
 import contextlib
@@ -17,21 +17,16 @@ import simgpu
 import strangers
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, Gate, hold, in_background, note, notes
+from support import CONTEXT, VIEWS, Gate, hold, in_background, note, notes
 from vacate_monitors import drivers
-from vacate_monitors.verdict import TOLERANCE
+from vacate_monitors.samples import TOLERANCE
 
-CONTAINERS = {
-    "own": {},
-    "host_pids": {"pid_offset": 4_000_000},
-    "no_sizes": {"usage_not_available": 1},
-    "nothing": {"hide_processes": 1},
-}
 CHILD = "import simgpu, sys, time; simgpu.allocate('256MiB'); time.sleep(float(sys.argv[1]))"
 
 
 def work(size, seconds, child_seconds, leaks, leak):
     ledger = simgpu.Ledger()
+    subprocess.run(["true"])
     note("pids", hold(size))
     if child_seconds is not None:
         ledger.set(leak_bytes=leak if leaks == "child" else 0)
@@ -42,19 +37,19 @@ def work(size, seconds, child_seconds, leaks, leak):
     ledger.set(leak_bytes=leak if leaks == "worker" else 0)
 
 
-def one_stage(container, seed, rig):
+def one_stage(view, seed, rig):
     """Gives what went wrong, if anything did, and what the stage was."""
-    chance = random.Random(f"{container} {seed}")
+    chance = random.Random(f"{view} {seed}")
     stranger, sibling = chance.choice([None, *strangers.KINDS]), chance.choice([None, None, None, "earlier", "later"])
     child = chance.choice([None, None, None, chance.uniform(0.05, 0.3)])
     size, lag = chance.choice([GiB, 2 * MiB * chance.randint(32, 512)]), chance.choice([0, 0, 50, 300])
     leaks = chance.choice(["worker", "child" if child else "worker"]) if chance.random() < 0.3 else None
     leak, dead_pids = chance.choice(["256MiB", "all"]), chance.random() < 0.25
     case = {"stranger": stranger, "sibling": sibling, "child": bool(child), "lag": lag, "leaks": leaks}
-    rig.set(release_lag_ms=lag, list_dead_pids=dead_pids, **CONTAINERS[container])
+    rig.set(release_lag_ms=lag, list_dead_pids=dead_pids, **VIEWS[view])
     stage, gate = vacate.stage(work, gpu_memory="2GiB", release_timeout=2), Gate(Path.cwd())
     other, theirs = vacate.stage(hold, gpu_memory="3GiB", release_timeout=0), None
-    with strangers.running(stranger, seed, container != "own") if stranger else contextlib.nullcontext():
+    with strangers.running(stranger, seed, view != "own") if stranger else contextlib.nullcontext():
         if sibling == "earlier":
             theirs = in_background(other, "1GiB", gate)
             gate.news()
@@ -75,7 +70,7 @@ def one_stage(container, seed, rig):
         fault = "missed leak"
     elif report.verdict != "released" and not leaks:
         fault = "false alarm"
-    elif container in ("own", "host_pids") and report.gpu_peak_bytes not in own_peaks:
+    elif view in ("own", "host_pids") and report.gpu_peak_bytes not in own_peaks:
         fault = "wrong peak"
     else:
         fault = None
@@ -92,21 +87,21 @@ def judged(stage, rig, *arguments):
     return outcome, sum(holding.bytes for holding in holdings if holding.pid in pids)
 
 
-def main(count, containers):
+def main(count, views):
     warnings.simplefilter("ignore")
     logging.disable()
-    for container in containers:
+    for view in views:
         found = collections.Counter()
         for seed in range(count):
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), simgpu.Rig() as rig, rig.activate():
                 with mock.patch.dict(os.environ, VACATE_RUNTIME_DIR=f"{folder}/runtime"):
-                    fault, case = one_stage(container, seed, rig)
+                    fault, case = one_stage(view, seed, rig)
                 drivers.system().close()
             found.update(["with a leak" if case["leaks"] else "clean", *filter(None, [fault])])
             if fault:
-                print(f"  {container} {seed}: {fault}: {case}", flush=True)
-        print(container, dict(found), flush=True)
+                print(f"  {view} {seed}: {fault}: {case}", flush=True)
+        print(view, dict(found), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:] or CONTAINERS)
+    main(int(sys.argv[1]), sys.argv[2:] or VIEWS)

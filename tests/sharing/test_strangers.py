@@ -1,30 +1,26 @@
 """Beside programs that the driver does not show as they are: no false alarm, no false kill, and no missed leak."""
 
 import os
-import signal
 import subprocess
 import sys
 
 import pytest
 
+import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import (
     CONTEXT,
     Gate,
+    alive,
     cli,
-    deaf,
     forever,
     give_back,
     hold,
     in_background,
-    kill,
-    lease_text,
     python,
-    suspend,
     wait_for,
 )
-from vacate_monitors.inquiry import Inquiry
 
 OWN, HOST_PIDS = {}, {"pid_offset": 4_000_000}
 NOTHING, NO_SIZES = {"hide_processes": 1}, {"usage_not_available": 1}
@@ -114,10 +110,10 @@ def test_a_leak_of_a_child_that_died_earlier_is_caught(gpu, gate, outsider, knob
 
 VACATE_THAT_COUNTS_ITS_READINGS = """
 import runpy, sys
-from vacate_monitors.steps import Account
+from vacate_monitors.account import Account
 
-record, readings = Account.record, open(sys.argv.pop(1), "ab", buffering=0)
-Account.record = lambda account, step: (record(account, step), readings.write(b"."))
+add, readings = Account.add, open(sys.argv.pop(1), "ab", buffering=0)
+Account.add = lambda account, sample: (add(account, sample), readings.write(b"."))
 runpy.run_module("vacate", run_name="__main__")
 """
 
@@ -137,38 +133,13 @@ def test_a_command_is_released_beside_a_stranger_that_has_grown(gpu, gate, outsi
     gate.news()
     trainer("allocate('3GiB')")
     let_it_be_read()
-    outsider("1GiB")
+    outsider("512MiB")
     let_it_be_read()
-    if knobs is OWN:  # the newcomer is of the command's own size, so the command takes a signature
-        wait_for(lambda: gpu.used_by_pid()[gate.news()] > GiB + CONTEXT)
     gate.open()
     assert command.wait(60) == 0, command.stderr.read()
 
 
-@pytest.mark.parametrize("leak", [0, 256 * MiB])
-def test_a_child_that_ends_right_after_its_signature_is_known_by_it(gpu, gate, outsider, tmp_path, monkeypatch, leak):
-    sign_children = Inquiry.sign_children
-
-    def end_it_before_the_next_reading(inquiry, watch, *args):
-        sign_children(inquiry, watch, *args)
-        for pid in watch.signatures:
-            gate.open()
-            wait_for(lambda pid=pid: not os.path.exists(f"/proc/{pid}"))
-
-    def work():
-        child(f"support.hold('1GiB', support.Gate({str(tmp_path)!r}))").wait()
-
-    monkeypatch.setattr(Inquiry, "sign_children", end_it_before_the_next_reading)
-    gpu.set(release_lag_ms=500, leak_bytes=leak)
-    call = in_background(vacate.stage(work, gpu_memory="2GiB", release_timeout=3).with_report)
-    gate.news()
-    outsider("1GiB")
-    report = held(call).report if leak else call.result().report
-    assert (report.verdict, report.gpu_held_bytes) == ("held" if leak else "released", leak)
-    assert report.gpu_peak_bytes == GiB + CONTEXT, "the signature is not the stage's use"
-
-
-def test_a_child_that_uses_cuda_and_is_never_listed_is_judged_by_levels(gpu, tmp_path):
+def test_a_child_that_uses_cuda_and_is_never_listed_must_bring_the_level_back(gpu, tmp_path):
     def work():
         hold("1GiB")
         gpu.set(leak_bytes="256MiB")
@@ -176,7 +147,7 @@ def test_a_child_that_uses_cuda_and_is_never_listed_is_judged_by_levels(gpu, tmp
         child("simgpu.allocate('1GiB'); support.time.sleep(0.7)").wait()
         gpu.set(leak_bytes=0)
 
-    assert held(in_background(vacate.stage(work, release_timeout=0).with_report)).report.gpu_held_bytes == 256 * MiB
+    assert "256 MiB" in held(in_background(vacate.stage(work, release_timeout=0).with_report)).report.evidence
 
 
 @pytest.mark.parametrize("knobs", KNOWN + BLIND, ids=str)
@@ -190,7 +161,7 @@ def test_a_stage_that_never_loads_cuda_is_released_whatever_the_level(gpu, gate,
 
 
 @pytest.mark.parametrize("in_a_child", [False, True])
-@pytest.mark.parametrize("knobs", KNOWN + BLIND, ids=str)
+@pytest.mark.parametrize("knobs", KNOWN, ids=str)
 def test_our_own_overshoot_is_stopped_beside_a_stranger(gpu, outsider, knobs, in_a_child):
     def work():
         return child("simgpu.allocate('3GiB'); support.forever()").wait() if in_a_child else (hold("3GiB"), forever())
@@ -201,8 +172,49 @@ def test_our_own_overshoot_is_stopped_beside_a_stranger(gpu, outsider, knobs, in
         vacate.stage(work, gpu_memory="2GiB", timeout=30)()
 
 
+@pytest.mark.parametrize("knobs", BLIND, ids=str)
+def test_without_sizes_an_overshoot_fails_at_its_end_by_the_workers_own_count(gpu, outsider, knobs):
+    gpu.set(**knobs)
+    outsider("1GiB")
+    with pytest.raises(vacate.MemoryLimitError, match=r"peaked at 3\.29 GiB.*by its own count"):
+        budgeted("3GiB")
+
+
+def test_with_the_hosts_pids_a_program_in_any_language_is_stopped(gpu, outsider):
+    gpu.set(**HOST_PIDS)
+    outsider("1GiB")
+    code = "import simgpu, time; simgpu.allocate('3GiB'); time.sleep(600)"
+    done = cli("exec", "--gpu-memory=2GiB", "--", sys.executable, "-S", "-c", code, timeout=60)
+    assert done.returncode == 1 and "peaked at 3.29 GiB" in done.stderr
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("1GiB", "5GiB"), ("3GiB", "512MiB")])
+def test_of_two_candidates_neither_ends_a_stage_and_its_end_shows_which_was_ours(
+    gpu, tmp_path, outsider, samples, ours, theirs
+):
+    def work():
+        simgpu.cuda("cuInit", 0)
+        loaded.pass_through()
+        hold(ours, holding)
+
+    gpu.set(**HOST_PIDS)
+    loaded, holding = Gate(tmp_path, "loaded"), Gate(tmp_path, "holding")
+    call = in_background(vacate.stage(work, gpu_memory="2GiB").with_report)
+    loaded.news()
+    outsider(theirs)
+    samples.wait_for_two_more()
+    loaded.open()
+    worker = holding.news()
+    samples.wait_for_two_more()
+    assert alive(worker)
+    holding.open()
+    report = (call.exception() or call.result()).report
+    assert (report.verdict, report.gpu_peak_bytes) == ("released", simgpu.parse_size(ours) + CONTEXT)
+    assert isinstance(call.exception(), vacate.MemoryLimitError) == (ours == "3GiB")
+
+
 @pytest.mark.parametrize("exclusive", [False, True])
-def test_a_program_that_cannot_be_asked_is_stopped_only_on_a_device_that_is_ours_alone(gpu, exclusive):
+def test_without_sizes_a_program_is_stopped_only_on_a_device_that_is_ours_alone(gpu, exclusive):
     gpu.set(compute_mode=3 * exclusive, **NOTHING)
     code = f"import simgpu, time; simgpu.allocate('3GiB'); time.sleep({600 if exclusive else 0.5})"
     done = cli("exec", "--gpu-memory=2GiB", "--", sys.executable, "-S", "-c", code)
@@ -238,7 +250,7 @@ def test_the_error_names_the_kind_of_container_and_what_would_help(gpu):
         assert kind in text and remedy in text and "--on-unreleased warn" in text
 
 
-def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, stranger, tmp_path):
+def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, stranger, tmp_path, samples):
     def work():
         child(f"support.hold('1GiB', support.Gate({str(tmp_path)!r}))").wait()
 
@@ -247,62 +259,8 @@ def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, 
     call = in_background(stage.with_report)
     gate.news()
     stranger("2GiB", listed=False)
-    wait_for(lambda: '"counted_us":true' in lease_text(tmp_path))
+    samples.wait_for_two_more()
     gate.open()
     assert "cgroup" in call.result().report.evidence
     gpu.set(leak_bytes="256MiB")
     held(in_background(stage.with_report))
-
-
-@pytest.mark.parametrize("ending", ["support.hold('1GiB'); os._exit(0)", "subprocess.run(CHILD)"])
-def test_a_process_that_comes_and_goes_unseen_in_place_of_a_stranger_of_its_size_is_waited_for(
-    gpu, program, stranger, tmp_path, ending
-):
-    gpu.set(**NOTHING)
-    gate, seen = Gate(tmp_path), Gate(tmp_path, "seen")
-    caller = program(f"""
-        import contextlib, os, subprocess, sys, simgpu, support, vacate
-        from vacate_monitors.steps import Account
-        CHILD = [sys.executable, "-c", "import support; support.hold('1GiB')"]
-
-        def record(account, step, real=Account.record):
-            real(account, step)
-            if account.rises:
-                support.Gate({str(tmp_path)!r}, "seen").arrive()
-
-        def work():
-            subprocess.Popen(["sleep", "600"])
-            support.Gate({str(tmp_path)!r}).pass_through()
-            {ending}
-
-        Account.record = record
-        with contextlib.suppress(vacate.StageCrashedError):
-            vacate.stage(work)()
-        sys.exit(simgpu.Ledger().used() > 0)
-    """)
-    gate.news()
-    other = stranger("1GiB")
-    seen.news()
-    suspend(caller.pid)
-    other.leave()
-    wait_for(lambda: not gpu.holdings())
-    gpu.set(release_lag_ms=1000)
-    gate.open()
-    wait_for(lambda: any(one.state == "releasing" for one in gpu.holdings()))
-    kill(caller.pid, signal.SIGCONT)
-    assert caller.wait(60) == 0, caller.stderr.read()
-
-
-def test_a_question_imports_nothing_under_the_code_that_it_interrupts(gpu):
-    walk = "import signal, sys\nfor name in sys.modules: signal.raise_signal(signal.SIGURG)"
-
-    def in_a_worker_and_its_child():
-        exec(walk)
-        return subprocess.run([sys.executable, "-c", walk]).returncode
-
-    assert vacate.stage(in_a_worker_and_its_child)() == 0
-
-
-def test_a_worker_that_does_not_answer_is_judged_by_levels(gpu):
-    gpu.set(**NOTHING)
-    assert "back at baseline" in vacate.stage(deaf).with_report("1GiB").report.evidence

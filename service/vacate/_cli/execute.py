@@ -100,16 +100,15 @@ def _run(argv: list[str], options: Options) -> int:
         if gate.publish_to:
             publishing.check(gate.publish_to)
         arguments = argv, group, signals.ignored, bool(gate.publish_to), _place_in_input()
-        finished = direct.call(spec, arguments, {}, direct.DropWithheld(), caller)
+        outcome = direct.call(spec, arguments, {}, direct.DropWithheld(), caller)
     except VacateError as error:
         stop(str(error), terminal.FAILED)
-    outcome = finished.outcome
     if outcome.unreleased and outcome.error:
         outcome.warn()
         failure = f"{outcome.error} " if outcome.report.status is Status.FAILED else ""
         stop(failure + outcome.unreleased, terminal.WITHHELD)
     try:
-        result = finished.result()
+        result = outcome.result()
     except VacateError as error:
         if isinstance(error, StageCrashedError) and error.signal:
             say(f"vacate: {error}")

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from vacate_monitors import drivers
+from vacate_monitors.samples import TOLERANCE
 from vacate_monitors.units import format_seconds, format_size
-from vacate_monitors.verdict import TOLERANCE
 
 from .._display.text import plain
 from .._node import status as node

@@ -8,13 +8,13 @@ from concurrent.futures import Future
 
 from .._events import log
 from .cancel import Cancel, Level
-from .direct import Finished
+from .gate import Outcome
 
 
-async def finished(call: Callable[[Cancel], Finished]) -> Finished:
+async def finished(call: Callable[[Cancel], Outcome]) -> Outcome:
     import asyncio
 
-    cancel, future = Cancel(), Future[Finished]()
+    cancel, future = Cancel(), Future[Outcome]()
 
     def run() -> None:
         try:
@@ -35,7 +35,7 @@ async def finished(call: Callable[[Cancel], Finished]) -> Finished:
         while not done.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([done])
-        if not done.exception() and (unreleased := done.result().outcome.unreleased):
+        if not done.exception() and (unreleased := done.result().unreleased):
             cancelled.add_note(unreleased)
             log.warning("vacate: %s", unreleased)  # nobody reads a CancelledError
         raise

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from vacate_stages import reach
 from vacate_stages.preload import libraries
 
 _LITERALS = (int, float, complex, str, bytes, type(None))
@@ -19,41 +20,24 @@ def of(roots: Iterable[Any]) -> str:
     """A digest of the texts and the code among `roots`, with the user's functions and classes that those use."""
     roots = list(roots)
     labels = {ascii([one for one in roots if isinstance(one, str)])}
-    todo, seen = [one for one in roots if one is not None and not isinstance(one, str)], {}
-    while todo:
-        if id(value := todo.pop()) not in seen:
-            seen[id(value)] = value
-            label, parts = _open(value)
-            labels.add(label)
-            todo += filter(callable, parts)
+    code = [one for one in roots if one is not None and not isinstance(one, str)]
+    labels.update(map(_label, reach.walk(code, lambda one: filter(callable, reach.parts(one)))))
     return hashlib.sha256(ascii(sorted(labels)).encode()).hexdigest()
 
 
-def _open(value: Any) -> tuple[str, list[Any]]:
+def _label(value: Any) -> str:
     kind = type(value)
-    if issubclass(kind, functools.partial):
-        return "", [value.func, *value.args, *value.keywords.values()]
-    if kind is MethodType:
-        return "", [value.__func__, value.__self__, type(value.__self__)]
-    if kind is FunctionType:
-        parts = [*libraries.closure_values(value), vars(value).get("__wrapped__")]
-        if not libraries.is_users_definition(value):
-            return f"{value.__module__}.{value.__qualname__}", parts
-        names = {name for code in libraries.nested_code(value.__code__) for name in code.co_names}
-        used = [value.__globals__[name] for name in names & value.__globals__.keys()]
-        return f"{value.__qualname__} {_shape(value.__code__)}", [*parts, *used, *(value.__defaults__ or ())]
-    if issubclass(kind, type):
-        if not libraries.is_users_definition(value):
-            return f"{value.__module__}.{value.__qualname__}", []
-        return value.__qualname__, [*value.__bases__, *vars(value).values()]
-    own = libraries.vars_of(value)
-    return "" if kind.__module__ != "builtins" else getattr(value, "__qualname__", ""), [kind, own.get("__wrapped__")]
+    if not issubclass(kind, FunctionType | type):
+        return getattr(value, "__qualname__", "") if kind.__module__ == "builtins" and kind is not MethodType else ""
+    if not libraries.is_users_definition(value):
+        return f"{value.__module__}.{value.__qualname__}"
+    return f"{value.__qualname__} {_shape(value.__code__)}" if kind is FunctionType else str(value.__qualname__)
 
 
 @functools.lru_cache(maxsize=1024)
 def _shape(function: CodeType) -> str:
     """It is the same after a change of comments or line numbers."""
-    parts = [(one.co_code, one.co_names, _literals(one.co_consts)) for one in libraries.nested_code(function)]
+    parts = [(one.co_code, one.co_names, _literals(one.co_consts)) for one in reach.nested_code(function)]
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 

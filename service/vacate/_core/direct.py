@@ -6,22 +6,20 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vacate_stages.messages import VALUE_FILE
+from vacate_stages.messages import VALUE_FILE, Sealed
 from vacate_stages.process import descriptors
 from vacate_stages.transport import values
 
-from .._errors import StageError
-from .._report import Report, Result
 from .._store.files import unique_name, write_json
 from .._store.scratch import Scratch
-from .gate import Baselines, Destination, Outcome, Sealed
+from .gate import Destination, Outcome
 from .request import Request
-from .running import diagnosis, lifecycle
+from .running import diagnosis, retry_loop
 from .spec import RunContext, StageSpec
+from .worker_exit import WorkerExit
 
 
 class DropWithheld:
@@ -29,10 +27,10 @@ class DropWithheld:
 
     next_step = "run it again"
 
-    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+    def publish(self, sealed: Sealed, ended: WorkerExit) -> None:
         pass
 
-    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
+    def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[Path | str]:
         return ()
 
 
@@ -44,37 +42,15 @@ class SaveWithheld(DropWithheld):
     def __init__(self, home: Path) -> None:
         self._home = home
 
-    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
+    def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[Path | str]:
         self._home.mkdir(parents=True, exist_ok=True)
         if sealed.inline:
             values.store_inline(sealed.inline, self._home / VALUE_FILE)
         for file in values.files_of(Path(sealed.path)):
             move = shutil.copyfile if file.is_symlink() else shutil.move  # a symlink points into an open file of ours
             move(file, self._home / file.name)
-        write_json(self._home / "report.json", report.to_dict())
+        write_json(self._home / "report.json", ended.report.to_dict())
         return [self._home]
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A call that is over, whether or not it succeeded."""
-
-    outcome: Outcome
-    value: Any = None
-
-    @classmethod
-    def of(cls, outcome: Outcome) -> "Finished":
-        """Read the value, if there is one, while its files are still there."""
-        try:
-            return cls(outcome, outcome.output and outcome.output.open(outcome.report))
-        except StageError as error:
-            return cls(dataclasses.replace(outcome, error=error))
-
-    def result(self) -> Result[Any]:
-        self.outcome.warn()
-        if self.outcome.error is not None:
-            raise self.outcome.error
-        return Result(self.value, [self.outcome.report])
 
 
 def call(
@@ -83,15 +59,15 @@ def call(
     kwargs: Mapping[str, Any],
     destination: Destination | None = None,
     context: RunContext | None = None,
-) -> Finished:
+) -> Outcome:
     """Run the spec's function through the lifecycle."""
     home = new_home(spec)
     with contextlib.closing(new_scratch(spec)) as scratch:
         request = Request.write(spec, (spec.function, args, kwargs), scratch.path, home / "files", temporary=True)
         context = dataclasses.replace(context or RunContext(), on_queued=scratch.guard)
         with context.cancel.deferring_signals():
-            outcome = lifecycle.run(spec, request, destination or SaveWithheld(home), context)
-        return Finished.of(outcome)
+            outcome = retry_loop.run_once(spec, request, destination or SaveWithheld(home), context)
+        return outcome.opened()
 
 
 def new_scratch(spec: StageSpec) -> Scratch:

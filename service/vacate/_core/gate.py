@@ -9,47 +9,55 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict
+from vacate_stages.messages import Sealed
 from vacate_stages.transport import exceptions, values
 
 from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
 from .._options import Options
-from .._report import Kind, Report, Status
+from .._report import Kind, Report, Result, Status
 from .._store import publishing
+from .worker_exit import WorkerExit
 
-Baselines = Sequence[DeviceBaseline]
 
-
-class Sealed(NamedTuple):
-    """A job's value, which nobody may read yet. It is at `path`, unless it is small enough to be `inline`."""
-
-    path: str
-    temporary: bool = False
-    inline: bytes | None = None
-    location: tuple[int, int] | None = None  # if `path` is a spool
+class Destination(Protocol):
+    """Where a front end keeps a finished stage's outputs. The exit's baselines are for verifying them again later."""
 
     @property
-    def folder(self) -> Path:
-        return Path(self.path).parent
+    def next_step(self) -> str:
+        """What the user does once withheld outputs' memory is free, such as "call it again"."""
+
+    def publish(self, sealed: Sealed, ended: WorkerExit) -> None: ...
+
+    def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[Path | str]:
+        """Keep the outputs out of sight, and say where."""
 
 
-class Published:
-    """A value that has passed the gate. Nothing else makes one of these."""
+@dataclass(frozen=True)
+class Outcome:
+    """What has come through the gate: a value or an error, and the report."""
 
-    def __init__(self, sealed: Sealed) -> None:
-        self._sealed = sealed
+    report: Report
+    error: BaseException | None = None
+    published: Sealed | None = None  # only the gate sets this
+    value: Any = None  # once it has been `opened`
+    unreleased: str | None = None  # what is wrong with its memory, as a sentence
+    warnings: Sequence[str] = ()
+    timeline: dict[str, Any] | None = None
+    workers: Sequence[WorkerExit] = ()  # of a map
 
-    @property
-    def path(self) -> Path:
-        return Path(self._sealed.path)
+    @classmethod
+    def never_ran(cls, name: str, error: BaseException, kind: Kind = "call") -> "Outcome":
+        return cls(Report(stage=name, status=Status.FAILED, error=summary(error), kind=kind), error)
 
-    def open(self, report: Report) -> Any:
+    def read(self) -> Any:
+        assert self.published
+        sealed, report = self.published, self.report
         try:
-            return values.load_result(self._sealed.inline or self.path, temporary=self._sealed.temporary)
+            return values.load_result(sealed.inline or Path(sealed.path), temporary=sealed.temporary)
         except Exception as cause:
             error = StageError(
                 f"stage {report.label or report.stage!r} finished, but its result cannot be unpickled here: "
@@ -58,38 +66,23 @@ class Published:
             error.report = report
             raise error from cause
 
-
-class Destination(Protocol):
-    """Where a front end keeps a finished stage's outputs. `baselines` are for verifying them again later."""
-
-    @property
-    def next_step(self) -> str:
-        """What the user does once withheld outputs' memory is free, such as "call it again"."""
-
-    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None: ...
-
-    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path | str]:
-        """Keep the outputs out of sight, and say where."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    report: Report
-    error: BaseException | None = None
-    output: Published | None = None
-    unreleased: str | None = None  # what is wrong with its memory, as a sentence
-    warnings: Sequence[str] = ()
-    timeline: dict[str, Any] | None = None
-    workers: Sequence["Outcome"] = ()  # of a map
-
-    @classmethod
-    def never_ran(cls, name: str, error: BaseException, kind: Kind = "call") -> "Outcome":
-        return cls(Report(stage=name, status=Status.FAILED, error=summary(error), kind=kind), error)
+    def opened(self) -> "Outcome":
+        """With its value, if there is one, read while its files are still there."""
+        try:
+            return dataclasses.replace(self, value=self.read()) if self.published else self
+        except StageError as error:
+            return dataclasses.replace(self, error=error)
 
     def warn(self) -> None:
         """Call it in the user's thread, where a filter may turn a warning into an exception."""
         for text in self.warnings:
             warnings.warn(f"vacate: {text}", RuntimeWarning, stacklevel=_users_level())
+
+    def result(self) -> Result[Any]:
+        self.warn()
+        if self.error is not None:
+            raise self.error
+        return Result(self.value, [self.report])
 
 
 class Gate:
@@ -102,19 +95,17 @@ class Gate:
         return judgement.clear or judgement.waived or self._lenient
 
     @staticmethod
-    def let_through_early(sealed: Sealed) -> Published:
+    def let_through_early(sealed: Sealed, report: Report) -> Outcome:
         """The one exception: the user has asked for a worker that stays, and its lease lasts until its verdict."""
-        return Published(sealed)
+        return Outcome(report, published=sealed)
 
-    def decide(
-        self,
-        sealed: Sealed | None,
-        report: Report,
-        judgement: Judgement,
-        baselines: Baselines,
-        error: BaseException | None,
-    ) -> Outcome:
-        """`error` is the stage's own failure, if it had one. `sealed` is None if every answer was given early."""
+    def decide(self, ended: WorkerExit) -> Outcome:
+        outcome = self._decide(ended)
+        return dataclasses.replace(outcome, warnings=[*ended.warnings, *outcome.warnings], timeline=ended.timeline)
+
+    def _decide(self, ended: WorkerExit) -> Outcome:
+        """The exit has no sealed value if every answer was given early."""
+        sealed, report, judgement, error = ended.sealed, ended.report, ended.judgement, ended.error
         unreleased = None if judgement.clear else _describe(report, judgement)
         if error is not None:
             if unreleased:
@@ -128,8 +119,8 @@ class Gate:
             return _refused(report, Status.FAILED, not_released(unreleased or ""), unreleased)
         try:
             if not self.lets_through(judgement):
-                return self._withhold(sealed, report, baselines, unreleased or "")
-            self._destination.publish(sealed, report, baselines if unreleased else ())
+                return self._withhold(sealed, ended, unreleased or "")
+            self._destination.publish(sealed, ended if unreleased else dataclasses.replace(ended, baselines=[]))
         except OSError as cause:
             remedy = remedy_for(cause, "Free some space")
             error = StageError(
@@ -139,7 +130,7 @@ class Gate:
             error.__cause__ = cause
             return _refused(report, Status.FAILED, error, unreleased)
         notes = [f"{unreleased} Its outputs were published, as on_unreleased says."] if unreleased else []
-        return self.hand_over(Outcome(report, None, Published(sealed), unreleased, notes))
+        return self.hand_over(Outcome(report, published=sealed, unreleased=unreleased, warnings=notes))
 
     def hand_over(self, outcome: Outcome) -> Outcome:
         """Put the files of an outcome that has passed the gate at the user's path, if there is one."""
@@ -159,9 +150,9 @@ class Gate:
             return _refused(report, Status.FAILED, error, outcome.unreleased)
         return outcome
 
-    def _withhold(self, sealed: Sealed, report: Report, baselines: Baselines, unreleased: str) -> Outcome:
-        report = dataclasses.replace(report, status=Status.WITHHELD, error=unreleased)
-        places = ", ".join(map(str, self._destination.withhold(sealed, report, baselines)))
+    def _withhold(self, sealed: Sealed, ended: WorkerExit, unreleased: str) -> Outcome:
+        report = dataclasses.replace(ended.report, status=Status.WITHHELD, error=unreleased)
+        places = ", ".join(map(str, self._destination.withhold(sealed, dataclasses.replace(ended, report=report))))
         error = MemoryNotReleasedError(
             f"{unreleased}\nIts outputs were withheld{f' and kept in {places}' if places else ''}.\n"
             f"Run `vacate status` to see what holds the memory. Once it is free, {self._destination.next_step}. "

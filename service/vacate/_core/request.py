@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job
-from vacate_stages.transport import generators, pickling, values
+from vacate_stages.transport import digests, generators, values
 from vacate_stages.transport.pickle_errors import TransportError
 
 from .._errors import StageError
@@ -25,7 +25,7 @@ _generator_states: collections.Counter[tuple[str, str, bytes]] = collections.Cou
 
 @dataclass(frozen=True)
 class Request:
-    """A session's first job, and the folder that it works in."""
+    """A worker's first job, and the folder that it works in."""
 
     call: bytes | str  # pickled, or the path of its pickle
     folder: Path
@@ -100,7 +100,7 @@ def _mind_repetition(spec: StageSpec, name: str, generator: Any) -> None:
     """A plain call would have advanced it. The second call with one state is where the numbers begin to repeat."""
     if len(_generator_states) > _MOST_STATES:
         _generator_states.clear()
-    _generator_states[key := (spec.name, name, pickling.digest(generator))] += 1
+    _generator_states[key := (spec.name, name, digests.of(generator))] += 1
     if _generator_states[key] == 2:
         log.warning(
             "vacate: %s gets a copy of the random generator %r, so every call draws the same numbers. "

@@ -3,15 +3,19 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vacate_monitors import drivers
+from vacate_monitors.watch import Recorder
 from vacate_stages.process.tree import ProcessTree
 
 from .._events import Emit
 from .._options import Options
 from .._report import Kind
 from .cancel import Cancel
+
+if TYPE_CHECKING:
+    from .worker_exit import WorkerExit
 
 
 class Outgrown(NamedTuple):
@@ -51,7 +55,7 @@ class StageSpec:
 
 @dataclass(frozen=True)
 class RunContext:
-    """What a session needs from the front end that opens it."""
+    """What a worker's run needs from the front end that starts it."""
 
     driver: drivers.Driver = field(default_factory=drivers.system)
     cancel: Cancel = field(default_factory=Cancel)
@@ -59,3 +63,6 @@ class RunContext:
     on_queued: Callable[[], None] = lambda: None  # called again and again while the stage waits for a device
     on_start: Callable[[ProcessTree], None] = lambda tree: None
     optional: Callable[[], bool] = lambda: False  # while it is, the request lets every other pass
+    # For work that can resume: after a verified exit that calls for no retry, says whether another worker goes on.
+    goes_on: "Callable[[WorkerExit], bool] | None" = None
+    recorder: Recorder | None = None

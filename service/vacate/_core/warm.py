@@ -9,46 +9,47 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from vacate_stages.messages import Sealed
 from vacate_stages.process import launcher
-from vacate_stages.transport import pickling, values
+from vacate_stages.transport import digests
 
 from .._errors import VacateError
 from .._events import log
 from .._report import Report, Status
 from . import direct
 from .cancel import Cancel, Level, NotStarted
-from .direct import Finished
-from .gate import Outcome, Sealed, summary
+from .gate import Outcome, summary
 from .running.loaded_worker import LoadedWorker
 from .spec import RunContext, StageSpec
+from .worker_exit import WorkerExit
 
 MOST_WORKERS = 16
 
 
-class WarmSlot:
-    """Has one warm worker for all the calls that name it. If a worker's memory stays, the next call fails."""
+class _Entry:
+    """A worker in the pool, with what is needed to tell whether it is still up to date."""
 
-    def __init__(self) -> None:
-        self.failure: Outcome | None = None
+    def __init__(self, spec: StageSpec, bulk: digests.Bulk, *, is_named: bool) -> None:
+        self.worker = LoadedWorker(dataclasses.replace(spec, kind="warm"), self.note_end)
+        self.bulk, self._is_named = bulk, is_named
+        self.classes: dict[type, bytes] = {}  # those that came by value, in arguments
+        self.unreported: Outcome | None = None  # a named worker's memory has stayed, and no call has failed for that
+
+    @property
+    def is_spent(self) -> bool:
+        return bool(self.worker.outcome and not self.unreported)
 
     def note_end(self, outcome: Outcome) -> None:
+        """No call is waiting for this worker's end."""
+        self.bulk, self.unreported = {}, outcome if self._is_named and outcome.error and outcome.unreleased else None
         _warn_of(outcome)
-        if outcome.error and outcome.unreleased:
-            self.failure = outcome
 
-    def take_failure(self) -> Outcome | None:
-        failure, self.failure = self.failure, None
+    def take_unreported(self) -> Outcome | None:
+        failure, self.unreported = self.unreported, None
         return failure
-
-    def release(self) -> None:
-        """End its worker, and raise if that fails."""
-        _release(_pool.under(self))
-        if (failure := self.take_failure()) and failure.error:
-            raise failure.error
 
 
 class _Pool:
@@ -57,120 +58,111 @@ class _Pool:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._workers: dict[Hashable, LoadedWorker] = {}  # the one that was used last comes last
+        self._entries: dict[Hashable, _Entry] = {}  # the one that was used last comes last
         self._lock = threading.RLock()
+        self.call_numbers = itertools.count(1)
 
-    def find(self, spec: StageSpec, key: Hashable) -> tuple[LoadedWorker, list[LoadedWorker]]:
-        """The worker for this call, and any that it replaces."""
+    def find(self, spec: StageSpec, key: Hashable, bulk: digests.Bulk) -> tuple[_Entry, list[_Entry]]:
+        """The entry for this call, and any that it replaces."""
         with self._lock:
-            found, replaced = self._workers.pop(key, None), []
-            if found is None or found.closed:
-                found = LoadedWorker(dataclasses.replace(spec, kind="warm"), _listener(key))
-                self._workers = {key: one for key, one in self._workers.items() if not one.closed}
-                replaced = [one for one in self._workers.values() if _replaces(spec, one.spec)]
-                replaced = replaced or [*self._workers.values()][: max(0, len(self._workers) + 1 - MOST_WORKERS)]
+            found, replaced = self._entries.pop(key, None), []
+            if found is None or found.is_spent:
+                self._entries = {key: one for key, one in self._entries.items() if not one.is_spent}
+                live = [one for one in self._entries.values() if not one.worker.outcome]
+                replaced = [one for one in live if _replaces(spec, one.worker.spec)]
+                replaced = replaced or live[: max(0, len(live) + 1 - MOST_WORKERS)]
+                found = _Entry(spec, bulk, is_named=isinstance(key, str))
                 atexit.unregister(_release_at_exit)
                 atexit.register(_release_at_exit)  # here, since a worker forgets what was registered before its fork
-            self._workers[key] = found
+            self._entries[key] = found
             return found, replaced
 
-    def under(self, key: Hashable) -> list[LoadedWorker]:
+    def entries(self, name: str | None = None) -> list[_Entry]:
         with self._lock:
-            return [self._workers[key]] if key in self._workers else []
+            return [entry for key, entry in self._entries.items() if name in (None, key)]
 
-    def all(self) -> list[LoadedWorker]:
-        with self._lock:
-            return list(self._workers.values())
+    def bulk(self) -> digests.Bulk:
+        return {number: one for entry in self.entries() for number, one in entry.bulk.items()}
 
 
 _pool = _Pool()
-_call_numbers = itertools.count(1)
 
 
 def call(
-    spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel, owner: WarmSlot | None = None
-) -> Finished:
-    began = time.monotonic()
-    if (key := owner or _key(spec)) is None:
+    spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], context: RunContext, name: str | None = None
+) -> Outcome:
+    """All calls with one `name` share a worker, and if its memory stays, the next of them fails."""
+    began, cancel = time.monotonic(), context.cancel
+    try:
+        key, bulk = (name, {}) if name else _key(spec)
+    except Exception:
         return direct.call(spec, args, kwargs)  # which says what it is that cannot be pickled
     with cancel.deferring_signals(), contextlib.suppress(NotStarted):
         while True:
-            resident, replaced = _pool.find(spec, key)
+            entry, replaced = _pool.find(spec, key, bulk)
             for outcome in _end_all(replaced, cancel):
                 _warn_of(outcome)
-            if resident.may_wait_for_us:  # a call of its own either runs, or says what is in its way
-                return direct.call(spec, args, kwargs, context=RunContext(cancel=cancel))
-            with resident.turn(cancel):
-                if not resident.closed:
-                    try:
-                        return _call(resident, spec.function, (None, args, kwargs), began, owner)
-                    finally:
-                        if resident.session is None:
-                            resident.close()
-    return Finished(Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="warm")))
+            if entry.worker.may_wait_for_us:  # a call of its own either runs, or says what is in its way
+                return direct.call(spec, args, kwargs, context=context)
+            with entry.worker.turn(cancel):
+                if answered := entry.take_unreported() or _call(entry, spec, (None, args, kwargs), context, began):
+                    return answered
+    return Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="warm"))
 
 
 def _call(
-    resident: LoadedWorker, function: Any, call: tuple[None, Any, Any], began: float, owner: WarmSlot | None
-) -> Finished:
-    written, output_dir = resident.write(call, function), f"{resident.home}/files-{next(_call_numbers)}"
-    try:
-        classes = {one: pickling.digest(one) for one in written.pickler.by_value if isinstance(one, type)}
-        if any(resident.classes.get(one, digest) != digest for one, digest in classes.items()) and resident.session:
-            resident.end()  # a worker keeps the first copy of a class
-            _warn_of(resident.tries.outcome())
-            resident.start_afresh()
-        resident.classes |= classes
-        while True:
-            if owner and (failure := owner.take_failure()):
-                return Finished(failure)
-            if not (resident.session or _load(resident, function, written, output_dir)):
-                break
-            assert resident.session
-            answer = resident.session.submit(resident.job(written, output_dir, own_output=True))
-            if answer is not None:
-                resident.tries.retries = resident.spec.options.retries
-                return _early(resident, answer, resident.session.report_so_far(output_dir, began))
-            resident.end()
-            if resident.tries.last.while_idle and resident.tries.last.report.calls:  # it had served its turn
-                _listener(owner)(resident.tries.outcome())
-                resident.start_afresh()
-            elif not resident.tries.again():
-                break
-        return Finished.of(resident.tries.outcome())
-    finally:
-        resident.forget(written)
+    entry: _Entry, spec: StageSpec, call: tuple[None, Any, Any], context: RunContext, began: float
+) -> Outcome | None:
+    """None if it takes a new worker."""
+    worker, loop = entry.worker, entry.worker.loop
+    if worker.outcome:
+        return None
+
+    def has_served_its_turn(ended: WorkerExit) -> bool:
+        return ended.while_idle and bool(ended.report.calls)
+
+    with worker.arguments(call, spec.function) as written:
+        classes = {one: digests.of(one) for one in written.pickler.by_value if isinstance(one, type)}
+        if any(entry.classes.get(one, digest) != digest for one, digest in classes.items()):
+            worker.close(entry.note_end)  # a worker keeps the first copy of a class
+            return None
+        entry.classes |= classes
+        loop.context = dataclasses.replace(loop.context, goes_on=context.goes_on)
+        output_dir = f"{worker.home}/files-{next(_pool.call_numbers)}"
+        answer = worker.run(
+            (functools.partial, (spec.function,), {}),
+            output_dir,
+            lambda: written.libraries(spec.function),
+            worker.job(written, output_dir, own_output=True),
+            lambda ended: not has_served_its_turn(ended) and loop.again(ended),
+        )
+        if answer is not None and loop.worker:
+            return _early(worker, answer, loop.worker.report_so_far(output_dir, began))
+        if loop.exits and has_served_its_turn(loop.exits[-1]):
+            worker.close(entry.note_end)
+            return None
+        entry.bulk = {}
+        return worker.close()
 
 
-def _listener(key: Hashable) -> Callable[[Outcome], None]:
-    return key.note_end if isinstance(key, WarmSlot) else _warn_of
-
-
-def _load(resident: LoadedWorker, function: Any, first: values.Written, output_dir: str) -> bool:
-    return resident.load((functools.partial, (function,), {}), Path(output_dir), first.libraries(function))
-
-
-def _early(resident: LoadedWorker, answer: Sealed | BaseException, report: Report) -> Finished:
+def _early(worker: LoadedWorker, answer: Sealed | BaseException, report: Report) -> Outcome:
     if isinstance(answer, Sealed):
-        return Finished(Outcome(report), resident.open_early(answer, report))
+        return Outcome(report, value=worker.open_early(answer, report))
     report = dataclasses.replace(report, status=Status.FAILED, error=summary(answer))
     if isinstance(answer, VacateError) and answer.report is None:
         answer.report = report
-    return Finished(Outcome(report, answer))
+    return Outcome(report, answer)
 
 
-def _key(spec: StageSpec) -> Hashable | None:
-    """All that a fresh worker would be started with. None if the function cannot be pickled."""
-    try:
-        code = pickling.digest(spec.function)
-    except Exception:
-        return None
+def _key(spec: StageSpec) -> tuple[Hashable, digests.Bulk]:
+    """All that a fresh worker would be started with, and the large objects among that."""
+    code, bulk = digests.sparing_bulk(spec.function, _pool.bulk())
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
         cwd = None
     options = {**vars(spec.options), "env": tuple(spec.options.environment().items())}
-    return code, spec.name, tuple(options.values()), cwd, tuple(sys.path)
+    return (code, spec.name, tuple(options.values()), cwd, tuple(sys.path)), bulk
 
 
 def _replaces(spec: StageSpec, earlier: StageSpec) -> bool:
@@ -185,13 +177,20 @@ def _replaces(spec: StageSpec, earlier: StageSpec) -> bool:
 
 def release() -> list[Report]:
     """End this process's warm workers, each after its current call, and give their reports once they are verified."""
-    return _release(_pool.all())
+    return _release(_pool.entries())
 
 
-def _release(residents: Sequence[LoadedWorker]) -> list[Report]:
+def release_named(name: str) -> None:
+    """End the worker of that name. This raises if its memory stays, or if that of an earlier one has."""
+    _release(entries := _pool.entries(name))
+    for failure in filter(None, (entry.take_unreported() for entry in entries)):
+        failure.result()
+
+
+def _release(entries: Sequence[_Entry]) -> list[Report]:
     cancel, outcomes = Cancel(), []
     with cancel.deferring_signals():
-        outcomes = _end_all(residents, cancel)
+        outcomes = _end_all(entries, cancel)
     for outcome in outcomes:
         outcome.warn()
     if failed := next((outcome.error for outcome in outcomes if outcome.error), None):
@@ -199,21 +198,21 @@ def _release(residents: Sequence[LoadedWorker]) -> list[Report]:
     return [outcome.report for outcome in outcomes]
 
 
-def _end_all(residents: Sequence[LoadedWorker], cancel: Cancel) -> list[Outcome]:
+def _end_all(entries: Sequence[_Entry], cancel: Cancel) -> list[Outcome]:
     outcomes = []
-    for resident in (one for one in residents if not one.may_wait_for_us):
-        with contextlib.suppress(NotStarted), resident.turn(cancel):
-            if resident.session:
-                resident.close()
-                outcomes.append(resident.tries.outcome())
+    for entry in (one for one in entries if not one.worker.may_wait_for_us):
+        with contextlib.suppress(NotStarted), entry.worker.turn(cancel):
+            entry.bulk = {}
+            if entry.worker.loop.worker:
+                outcomes.append(entry.worker.close())
     return outcomes
 
 
 def _release_at_exit() -> None:
-    for resident in _pool.all():
-        if running := resident.current_call():  # in a daemon thread, which nobody waits for
+    for entry in _pool.entries():
+        if running := entry.worker.current_call():  # in a daemon thread, which nobody waits for
             running.raise_to(Level.STOP)
-    for outcome in _end_all(_pool.all(), Cancel()):
+    for outcome in _end_all(_pool.entries(), Cancel()):
         _warn_of(outcome)
     launcher.shutdown()  # its own turn may have come first, while these workers still needed their templates
 

@@ -218,12 +218,12 @@ class _Coordinator:
             [source.index for source in step.inputs],
             [(one.report, one.timeline) for one in outcome.workers],
         )
-        attempt = outcome.output.path.parent.name if outcome.output else attempt
+        attempt = outcome.published.folder.name if outcome.published else attempt
         self._journal.keep(step.index, inputs, report, outcome.timeline, attempt, workers)
         if outcome.error is not None:
             self._fail(outcome.error, self._after_failure)
-        elif outcome.output:
-            self._tasks.published[step.node] = Outcome(report, output=outcome.output)
+        elif outcome.published:
+            self._tasks.published[step.node] = Outcome(report, published=outcome.published)
             for consumer in step.consumers:
                 self._missing[consumer] -= 1
                 if not self._missing[consumer]:

@@ -7,22 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vacate_monitors import drivers, processes
-from vacate_monitors.baseline import DeviceBaseline
-from vacate_monitors.verdict import Judgement, Verdict
-from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
+from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Sealed
 from vacate_stages.transport import values
 
 from .._core import reservation
-from .._core.gate import Baselines, Gate, Outcome, Sealed
-from .._core.running import lifecycle
-from .._core.running.verification import Baseline, await_release, with_holders
-from .._core.running.worker_exit import WorkerExit
+from .._core.gate import Gate, Outcome
+from .._core.running.verification import Verification, await_release, with_holders
 from .._core.spec import RunContext, StageSpec
+from .._core.worker_exit import WorkerExit
 from .._events import EventKind, Notice
 from .._leases.lease import Siblings
 from .._options import Options
-from .._report import Report, Seconds, Status, report_from_dict
-from .._store.workspace import FORMAT, Manifest, Run, Shelf
+from .._report import Seconds, Status, report_from_dict
+from .._store.workspace import MANIFEST_FORMAT, Manifest, Run, Shelf
 from .keys import Key
 
 
@@ -35,18 +32,25 @@ class WorkspaceDestination:
     key: Key
     next_step: str = "run again with resume=True (--resume)"
 
-    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
-        self._shelve("published", sealed, report, baselines)
+    def publish(self, sealed: Sealed, ended: WorkerExit) -> None:
+        self._shelve("published", sealed, ended)
 
-    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path]:
-        self._shelve("withheld", sealed, report, baselines)
+    def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[Path]:
+        self._shelve("withheld", sealed, ended)
         return [sealed.folder]
 
-    def _shelve(self, shelf: Shelf, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+    def _shelve(self, shelf: Shelf, sealed: Sealed, ended: WorkerExit) -> None:
         workspace, key, attempt = self.run.workspace, self.key, sealed.folder.name
         values.remove(sealed.folder / REQUEST_FILE)
-        fields = key.id, self.slot, key.parts, attempt, workspace.files(attempt), report.to_dict(), list(baselines)
-        self.run.shelve(shelf, Manifest(FORMAT, *fields, key.subject))
+        stored = (
+            attempt,
+            workspace.files(attempt),
+            ended.report.to_dict(),
+            ended.baselines,
+            key.subject,
+            ended.judgement,
+        )
+        self.run.shelve(shelf, Manifest(MANIFEST_FORMAT, key.id, self.slot, key.parts, *stored))
 
 
 def as_published(spec: StageSpec) -> StageSpec:
@@ -54,25 +58,24 @@ def as_published(spec: StageSpec) -> StageSpec:
     return spec.with_options(on_unreleased="warn", release_timeout=0)
 
 
+def exit_in(manifest: Manifest) -> WorkerExit:
+    return WorkerExit(report_from_dict(manifest.report), manifest.judgement, manifest.baselines)
+
+
 def reuse(spec: StageSpec, manifest: Manifest, shelves: WorkspaceDestination, context: RunContext) -> Outcome:
-    ending = verified_again(spec, report_from_dict(manifest.report), manifest.baselines, context)
     sealed = Sealed(str(shelves.run.workspace.folder(manifest.attempt) / VALUE_FILE))
-    return lifecycle.through_gate(Gate(spec.options, shelves), dataclasses.replace(ending, sealed=sealed))
+    ended = verified_again(spec, exit_in(manifest), context)
+    return Gate(spec.options, shelves).decide(dataclasses.replace(ended, sealed=sealed))
 
 
-def verified_again(
-    spec: StageSpec, earlier: Report, baselines: list[DeviceBaseline], context: RunContext
-) -> WorkerExit:
-    """A stored worker's ending. If it left `baselines`, its memory is waited for now."""
-    report = dataclasses.replace(earlier, status=Status.REUSED, error=None, seconds=Seconds())
-    if not baselines:
-        assert earlier.verdict
-        return WorkerExit(
-            report, Judgement(earlier.verdict, earlier.evidence.removesuffix("."), earlier.gpu_held_bytes), []
-        )
+def verified_again(spec: StageSpec, stored: WorkerExit, context: RunContext) -> WorkerExit:
+    """If the stored worker left baselines, its memory is waited for now."""
+    report = dataclasses.replace(stored.report, status=Status.REUSED, error=None, seconds=Seconds())
+    if not (baselines := stored.baselines):
+        return dataclasses.replace(stored, report=report)
     began, siblings = time.monotonic(), Siblings(None, reservation.enclosing(spec.options))
-    baseline, notice = Baseline.restore(context.driver, baselines, siblings), Notice(spec.who, context.emit)
-    judgement = with_holders(await_release(baseline, spec.options.release_timeout, context.cancel, notice))
+    verification, notice = Verification.restore(context.driver, baselines, siblings), Notice(spec.who, context.emit)
+    judgement = with_holders(await_release(verification, spec.options.release_timeout, context.cancel, notice))
     report = dataclasses.replace(
         report,
         verdict=judgement.verdict,
@@ -85,11 +88,11 @@ def verified_again(
     return WorkerExit(report, judgement, baselines)
 
 
-def can_be_judged(report: Report, baselines: Baselines, options: Options, driver: drivers.Driver) -> bool:
+def can_be_judged(stored: WorkerExit, options: Options, driver: drivers.Driver) -> bool:
     if options.on_unreleased == "warn":
         return True
-    if not baselines:
-        return report.verdict in (Verdict.RELEASED, Verdict.NO_GPU)
+    if not (baselines := stored.baselines):
+        return stored.judgement.clear
     inventory = driver.inventory()
     broken = inventory.problem or any(device.problem for device in inventory.devices)
     here = {device.uuid for device in inventory.devices}

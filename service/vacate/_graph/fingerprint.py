@@ -3,8 +3,6 @@
 Pickles will not do: they hold line numbers, identities, and sets in the order of one process's hashes.
 """
 
-import dis
-import functools
 import hashlib
 import importlib.util
 import io
@@ -21,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from vacate_stages import reach
 from vacate_stages.preload import libraries
 from vacate_stages.transport import generators
 from vacate_stages.transport.pickling import is_dispatcher, is_importable
@@ -140,7 +139,7 @@ class Walker:
         if kind is Stage:
             spec = spec_of(value)
             return "stage", [spec.function, dict(spec.options.env), spec.options.version]
-        if (wrapped := libraries.vars_of(value).get("__wrapped__")) and not libraries.is_users_definition(kind):
+        if (wrapped := reach.vars_of(value).get("__wrapped__")) and not libraries.is_users_definition(kind):
             return "wrapper", [kind, wrapped]  # tf.function, jax.jit, functools.cache
         return ("stateless", []) if isinstance(value, _STATELESS) else _reduced(value)
 
@@ -167,7 +166,7 @@ class CodeWalker(Walker):
         module, name = str(value.__module__), value.__qualname__
         if not libraries.is_users_definition(value):
             made_by_a_call = isinstance(value, FunctionType) and "<locals>" in name
-            parts = [*libraries.closure_values(value), value.__defaults__] if made_by_a_call else []
+            parts = [*reach.closure_of(value).values(), value.__defaults__] if made_by_a_call else []
             return (_FIRST_HOMES.get(module, module), name, sources.stamp(module)), parts
         home = sys.modules.get(module)
         label = name, _module_label(home, [name.partition(".")[0]]) if home and "<locals>" not in name else None
@@ -197,10 +196,10 @@ def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
-    used, imports, attributes = _references(function.__code__)
+    used, imports, attributes, _ = reach.references(function.__code__)
     namespace = function.__globals__
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
-    todo: list[Any] = [*libraries.closure_values(function), *(namespace[name] for name in used if name in namespace)]
+    todo: list[Any] = [*reach.closure_of(function).values(), *(namespace[name] for name in used if name in namespace)]
     wanted = [sources.EVERYTHING] if sources.DYNAMIC & attributes else sorted(attributes)
     entered: set[int] = set()
     for value in todo:
@@ -215,22 +214,6 @@ def _function_parts(function: FunctionType) -> list[Any]:
         module = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
         parts.append(sources.digest(module, wanted, attributes))
     return parts
-
-
-@functools.lru_cache(maxsize=1024)
-def _references(code: CodeType) -> tuple[list[str], list[tuple[int, str]], frozenset[str]]:
-    """The globals that code reads, the modules that it imports, and every name in it."""
-    used, imports = set(), set()
-    names: set[str] = set()
-    for part in libraries.nested_code(code):
-        names.update(part.co_names)
-        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval != "__name__":
-                used.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                imports.add((steps[at - 2].argval, step.argval))
-    return sorted(used), sorted(imports), frozenset(names)
 
 
 def _reduced(value: Any) -> tuple[Any, list[Any]]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vacate_stages.preload.libraries import is_library_path, vars_of
+from vacate_stages.preload.libraries import is_library_path
+from vacate_stages.reach import vars_of
 
 from .._nodes import Node, keys_of, whole_of
 from . import inputs, sources

@@ -13,18 +13,17 @@ from typing import Any
 import msgspec
 
 from vacate_monitors.baseline import DeviceBaseline
-from vacate_monitors.verdict import Verdict
-from vacate_stages.messages import VALUE_FILE
+from vacate_monitors.verdict import Judgement, Verdict
+from vacate_stages.messages import VALUE_FILE, Sealed
 from vacate_stages.transport import spool, values
 
 from .._core.cancel import Level
-from .._core.gate import Baselines, Gate, Outcome, Sealed
+from .._core.gate import Gate, Outcome
 from .._core.maps import mapping
 from .._core.maps.results import Results
 from .._core.request import Request
-from .._core.running import lifecycle
-from .._core.running.worker_exit import WorkerExit
 from .._core.spec import RunContext, StageSpec
+from .._core.worker_exit import WorkerExit
 from .._maps import check_iterables
 from .._report import Report, Status, report_from_dict
 from .._store import items
@@ -49,10 +48,10 @@ class MapTask:
             try:
                 check_iterables(spec, iterables := read_iterables())
                 if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
-                    return lifecycle.through_gate(Gate(spec.options, results), held)
+                    return Gate(spec.options, results).decide(held)
                 request = dataclasses.replace(request, keep_open=(*request.keep_open, results.log.lock.fd))
                 outcome = mapping.Run(spec, request, self.options, results, results, context).take(iterables)
-                if not (results.same and outcome.output):
+                if not (results.same and outcome.published):
                     return outcome
                 return reuse(as_published(spec).with_options(publish_to=None), results.same, results.shelves(), context)
             finally:
@@ -185,7 +184,9 @@ class _RememberedResults(Results):
 
     def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
         baselines = [] if ending.judgement.clear else ending.baselines
-        items.note_worker(self.folder, items.WorkerNote(worker, baselines, ending.report.to_dict(), spoiled))
+        items.note_worker(
+            self.folder, items.WorkerNote(worker, baselines, ending.report.to_dict(), ending.judgement, spoiled)
+        )
 
     def shelves(self) -> WorkspaceDestination:
         key = self._shelves.key
@@ -194,10 +195,10 @@ class _RememberedResults(Results):
             self._shelves, key=Key(self._all_keys.hexdigest()[:40], key.parts, key.refers, None, subject)
         )
 
-    def publish(self, sealed: Sealed, report: Report, baselines: Baselines) -> None:
+    def publish(self, sealed: Sealed, ended: WorkerExit) -> None:
         workspace, shelves = self._run.workspace, self.shelves()
         workspace.manifest_path("withheld", self._shelves.key.id).unlink(missing_ok=True)
-        for folder in {self.folder, *(folder for folder, _ in self._used)} if baselines else ():
+        for folder in {self.folder, *(folder for folder, _ in self._used)} if ended.baselines else ():
             for note in items.workers_in(folder).values():
                 if note.baselines and (folder == self.folder or (folder, note.worker) in self._used):
                     items.note_worker(folder, msgspec.structs.replace(note, waived=True))
@@ -211,12 +212,12 @@ class _RememberedResults(Results):
                 self.same = same
                 return
         self.log.finish(self._origins)
-        shelves.publish(sealed, report, baselines)
+        shelves.publish(sealed, ended)
         self.shelved = True
 
-    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[Path]:
+    def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[Path]:
         self._run.claim([sealed.folder.name])
-        return self._shelves.withhold(sealed, report, baselines)
+        return self._shelves.withhold(sealed, ended)
 
     def close(self) -> None:
         super().close()
@@ -227,11 +228,11 @@ class _RememberedResults(Results):
 
 def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, context: RunContext) -> WorkerExit | None:
     """None if the worker's items must be computed again."""
+    judgement = note.judgement or Judgement(Verdict.NO_GPU, "no GPU was used or checked")
     if note.report:
         report = report_from_dict(note.report)
-    else:
-        devices = tuple(one.uuid for one in note.baselines)
-        evidence = "No GPU was used or checked."
+    else:  # its caller was killed
+        devices, evidence = tuple(one.uuid for one in note.baselines), judgement.sentence
         report = Report(
             stage=spec.name,
             status=Status.REUSED,
@@ -240,10 +241,10 @@ def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, context: R
             devices=devices,
             kind="map",
         )
-    spec = as_published(spec) if note.waived else spec
-    if note.spoiled or not can_be_judged(report, note.baselines, spec.options, context.driver):
+    spec, stored = as_published(spec) if note.waived else spec, WorkerExit(report, judgement, note.baselines)
+    if note.spoiled or not can_be_judged(stored, spec.options, context.driver):
         return None
-    ending = verified_again(spec, report, note.baselines, context)
+    ending = verified_again(spec, stored, context)
     if note.baselines and ending.judgement.clear:
-        items.note_worker(folder, items.WorkerNote(note.worker, [], ending.report.to_dict()))
+        items.note_worker(folder, items.WorkerNote(note.worker, [], ending.report.to_dict(), ending.judgement))
     return dataclasses.replace(ending, judgement=dataclasses.replace(ending.judgement, waived=note.waived))

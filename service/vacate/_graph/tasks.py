@@ -18,15 +18,15 @@ from vacate_stages.transport import values
 from .._core.gate import Outcome
 from .._core.maps import mapping
 from .._core.request import Call, Request, all_libraries
-from .._core.running import lifecycle
+from .._core.running import retry_loop
 from .._core.spec import RunContext, StageSpec
 from .._events import ALSO_AN_EVENT, log
 from .._nodes import BoundCall, Node, keys_of, whole_of
-from .._report import Status, report_from_dict
+from .._report import Status
 from .._store.checkpoints import Checkpoint
 from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
 from .constants import Constants
-from .destination import WorkspaceDestination, as_published, can_be_judged, reuse
+from .destination import WorkspaceDestination, as_published, can_be_judged, exit_in, reuse
 from .graph import Graph, Step, with_values
 from .keys import Key, Keys
 from .maps import MapTask
@@ -111,20 +111,18 @@ class Tasks:
             outcome = work(
                 dataclasses.replace(request, checkpoint=checkpoint.folder, keep_open=(checkpoint.lock.fd,)), context
             )
-            finished = outcome.output is not None or outcome.report.status is Status.WITHHELD
+            finished = outcome.published is not None or outcome.report.status is Status.WITHHELD
             return outcome
         finally:
             checkpoint.close(finished=finished)
 
     def value_of(self, node: Node[Any]) -> Any:
-        outcome = self.published[node]
-        assert outcome.output
-        return outcome.output.open(outcome.report)
+        return self.published[node].read()
 
     def _path_of(self, step: Step) -> Path:
-        output = self.published[step.node].output
-        assert output
-        return output.path
+        sealed = self.published[step.node].published
+        assert sealed
+        return Path(sealed.path)
 
     def _key(self, step: Step) -> Key:
         upstream = [self._path_of(source).parent.name for source in step.inputs]
@@ -147,9 +145,7 @@ class Tasks:
                 spec = as_published(step.call.spec) if shelf == "published" else step.call.spec
                 if not self._workspace.is_whole(manifest):
                     reason = "its stored outputs are missing, changed or moved"
-                elif not can_be_judged(
-                    report_from_dict(manifest.report), manifest.baselines, spec.options, self.driver
-                ):
+                elif not can_be_judged(exit_in(manifest), spec.options, self.driver):
                     reason = "its release was never verified, and cannot be now"
                 else:
                     return spec, manifest
@@ -174,7 +170,7 @@ class Tasks:
 
 
 def _compute(spec: StageSpec, shelves: WorkspaceDestination, request: Request, context: RunContext) -> Outcome:
-    outcome = lifecycle.run(spec, request, shelves, context)
+    outcome = retry_loop.run_once(spec, request, shelves, context)
     if outcome.report.status in (Status.FAILED, Status.SKIPPED):  # only the files that it wrote can be of use
         with contextlib.suppress(OSError):
             for name in (REQUEST_FILE, VALUE_FILE, REFERS_FILE):

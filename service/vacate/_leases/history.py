@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -77,8 +78,13 @@ class Totals(msgspec.Struct):
             del self.recent[:-MOST_RECENT]
 
 
+observers: list[Callable[[Report], None]] = []  # are told of every stage that ends in this process, on its thread
+
+
 def add(report: Report) -> None:
     """Never raises: a stage must not fail for the sake of its statistics."""
+    for observer in list(observers):
+        observer(report)
     if report.verdict is None:
         return
     with contextlib.suppress(OSError, WorkspaceError):

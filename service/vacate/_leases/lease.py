@@ -19,7 +19,7 @@ from .._store import upkeep
 from .._store.files import encodable
 from . import policy
 from .eviction import EvictionFiles
-from .records import LeaseRecord
+from .records import FORMAT, DeviceUse, LeaseRecord
 from .table import LeaseFile, Table, UnknownError
 
 _MPS_SERVER = "nvidia-cuda-mps"  # as much of its name as the kernel keeps
@@ -50,13 +50,13 @@ class Lease:
         self.candidates = {device.memory_id: device for device in devices}
         size = options.gpu_memory
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
-        self.record = LeaseRecord(1, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
+        self.record = LeaseRecord(FORMAT, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
         self.record.kind, self.record.release_timeout = kind, min(options.release_timeout, sys.float_info.max)
         self.markers = EvictionFiles(self.table.root, self.record.id) if kind == "warm" else None
         if self.markers:
             self.markers.prepare()
         if reservation:
-            self.record.listed = {uuid: [os.getpid()] for uuid in wanted}
+            self.record.use = {uuid: DeviceUse([os.getpid()]) for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one
         self.is_learned = False  # those budgets came from `learned`
         self._file = LeaseFile(self.table, self.record.id)
@@ -144,31 +144,19 @@ class Lease:
     def update(self, watches: Sequence[DeviceWatch], *, verifying: bool = False) -> None:
         """Tell the other processes what is ours, and leave them our baselines in case we are killed."""
         me = self.record
-        state = (
-            "verifying" if verifying else me.state,
-            {watch.uuid: sorted(watch.attribution.ours) for watch in watches},
-            {watch.uuid: watch.use or 0 for watch in watches if watch.estimated and watch.facts.may_use_gpu},
-            {watch.uuid: None if verifying else watch.use for watch in watches},
-            [watch.baseline() for watch in watches],
-            {watch.uuid: holding for watch in watches if not verifying and (holding := watch.holding())},
-        )
+        use = {watch.uuid: _use_of(watch) for watch in watches}
+        state = "verifying" if verifying else me.state, use, [watch.baseline() for watch in watches]
         if verifying and self.markers:
             self.markers.show_attention()
         with self._lock:
-            if state != (me.state, me.listed, me.estimates, me.use, me.baselines, me.holds):
-                me.state, me.listed, me.estimates, me.use, me.baselines, me.holds = state
+            if state != (me.state, me.use, me.baselines):
+                me.state, me.use, me.baselines = state
                 self._write()
 
     def _keep_up(self) -> None:
         with self._lock:
             if not self._over and (self._unwritten or not self._file.is_sound()):
                 self._write()
-            if self.markers and not self._over and any(map(self._waits_without_asking, self.table.observe())):
-                self.markers.ask()
-
-    def _waits_without_asking(self, other: LeaseRecord) -> bool:
-        waits = other.kind is None and other.state == "waiting" and other.alive and not other.yields
-        return waits and other.parent == self.record.parent and not other.wanted.keys().isdisjoint(self.record.devices)
 
     def _write(self) -> None:
         self._unwritten = True
@@ -185,6 +173,15 @@ class Lease:
                 self._file.close(remove=verified)
                 if self.markers:
                     self.markers.remove()
+
+
+def _use_of(watch: DeviceWatch) -> DeviceUse:
+    account = watch.account
+    if account.unsized.pids:
+        return DeviceUse(account.entries.likely_ours(), account.rise, is_estimate=True)
+    return DeviceUse(
+        account.entries.likely_ours(), None if account.error else account.entries.least() + account.managed
+    )
 
 
 def _candidate(device: Device, reading: Reading) -> policy.Candidate:

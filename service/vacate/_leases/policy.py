@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from vacate_monitors.attribution import total
 from vacate_monitors.drivers.readings import Reading
+from vacate_monitors.samples import TOLERANCE, total
 from vacate_monitors.units import format_size
-from vacate_monitors.verdict import TOLERANCE
 
 from .records import LeaseRecord
 
@@ -181,15 +180,14 @@ def _decide_one(me: LeaseRecord, family: Family, uuid: str, device: Candidate, g
     if holders and (unverified or budget is None or None in budgets or device.one_context or budget > room):
         return Decision("after_leases", f"{label} is taken by {', '.join(holder.describe() for holder in holders)}")
     for peer in () if me.pinned else peers:  # those ahead may be waiting for what is pinned
-        if peer.ticket < me.ticket and _waits_for(peer, uuid, device):
+        if peer.ticket < me.ticket and _waits_for(peer, uuid):
             return Decision("after_leases", f"{peer.describe()} is ahead in the queue")
     return Decision("now", room=room)
 
 
-def _waits_for(peer: LeaseRecord, uuid: str, device: Candidate) -> bool:
+def _waits_for(peer: LeaseRecord, uuid: str) -> bool:
     in_line = peer.state == "waiting" and not peer.yields and peer.silent_for < _SUSPENDED_AFTER
-    # The first release's requests do not say which devices are too small for them.
-    fits = uuid in peer.wanted and uuid not in peer.yields_on and (peer.wanted[uuid] or 0) <= device.capacity
+    fits = uuid in peer.wanted and uuid not in peer.yields_on
     return in_line and fits
 
 
@@ -197,13 +195,14 @@ def _uses(holders: Sequence[LeaseRecord], family: Family, uuid: str, reading: Re
     """How much of the device's use is each holder's. What cannot be shown to be theirs counts as strangers'."""
     uses = []
     for holder in holders:
-        ids = {listed for one in family.with_descendants(holder) for listed in one.listed.get(uuid, ())}
+        ids = {listed for one in family.with_descendants(holder) for listed in one.use_on(uuid).entries}
         seen = sum((reading.entries or {}).get(listed) or 0 for listed in ids)
         # The driver lists no process of another container, but its holder says what it saw.
-        told = holder.holds.get(uuid, (0, 0))[0] if ids and not (seen or holder.leaving) else 0
+        own = holder.use_on(uuid)
+        told = 0 if own.is_estimate or holder.leaving else own.bytes or 0
         uses.append(seen or told)
     # Each estimate is the whole device's rise since that lease began, so the largest contains the others.
-    rise = max((one.estimates.get(uuid, 0) for each in holders for one in family.with_descendants(each)), default=0)
+    rise = max((one.estimate_on(uuid) for each in holders for one in family.with_descendants(each)), default=0)
     for at, holder in enumerate(holders):
         if not uses[at]:
             uses[at] = min(rise, holder.wanted[uuid] or rise)

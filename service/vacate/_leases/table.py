@@ -14,16 +14,20 @@ from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError
 from .._store import upkeep
-from .._store.files import from_json
+from .._store.files import Versioned, from_json
 from . import anchors, runtime
 from .eviction import EvictionFiles
-from .records import LeaseRecord
+from .records import FORMAT, LeaseRecord
 
 _LARGEST_FILE = 1 << 20
 
 
 class UnknownError(WorkspaceError):
     """Not all the leases can be known just now. Trying again may help."""
+
+
+class OtherReleaseError(WorkspaceError):
+    """A live lease is in a format that this release does not read."""
 
 
 class Table:
@@ -75,7 +79,7 @@ class Table:
             return self.read()
 
     def observe(self) -> list[LeaseRecord]:
-        """The leases, for an observer: nothing is made, removed or waited for. Raises OSError or UnknownError."""
+        """The leases, for an observer: nothing is made, removed or waited for. Raises OSError or WorkspaceError."""
         return self.read(tidy=False)
 
     def forget(self, lease: str) -> None:
@@ -162,9 +166,14 @@ def _read_one(path: Path) -> tuple[LeaseRecord | None, bool | None]:
             alive = False
         except BlockingIOError:
             alive = True
-        record = from_json(os.pread(fd, min(status.st_size + 4096, _LARGEST_FILE), 0), LeaseRecord)
+        record = from_json(text := os.pread(fd, min(status.st_size + 4096, _LARGEST_FILE), 0), LeaseRecord)
     finally:
         os.close(fd)
+    if alive and record is None and (other := from_json(text, Versioned)) and other.format != FORMAT:
+        raise OtherReleaseError(
+            f"another release of vacate is running a stage here: its lease {path} has format {other.format!r:.20}, and "
+            f"this release reads format {FORMAT}. Wait for it to end, and let one release use these GPUs."
+        )
     if record is None or record.id != path.stem:
         return None, alive
     record.alive, record.silent_for = alive, time.time() - status.st_mtime

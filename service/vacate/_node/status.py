@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from vacate_monitors import processes
-from vacate_monitors.attribution import total
 from vacate_monitors.drivers import Driver
 from vacate_monitors.drivers.readings import NO_MIG_INSTANCE, Device, Inventory, Reading
-from vacate_monitors.verdict import TOLERANCE, Verdict
+from vacate_monitors.samples import TOLERANCE, total
+from vacate_monitors.verdict import Verdict
 
+from .._errors import WorkspaceError
 from .._leases import history
 from .._leases.records import LeaseRecord
-from .._leases.table import Table, UnknownError
+from .._leases.table import Table
 
 FORMAT = 1
 _SECONDS_BETWEEN_SCANS = 10  # for the holders of device files, which means reading every process's mappings
@@ -67,7 +68,7 @@ def describe(seen: Look) -> dict[str, Any]:
     problem, now, known = seen.problem, time.time(), True
     try:
         leases = sorted(Table().observe(), key=lambda record: record.ticket)
-    except (OSError, UnknownError) as error:
+    except (OSError, WorkspaceError) as error:
         leases, known, problem = [], False, problem or f"the runtime folder cannot be read: {error}"
     totals = history.read()
     recent = [one._asdict() for one in totals.recent] if totals else []
@@ -93,10 +94,10 @@ def describe_device(
 ) -> dict[str, Any]:
     uuid, reading = seen.device.memory_id, seen.reading
     entries, here = reading.entries or {}, [lease for lease in leases if uuid in lease.devices]
-    leased = {listed for lease in here for listed in lease.listed.get(uuid, ())}
+    leased = {listed for lease in here for listed in lease.use_on(uuid).entries}
     others = {listed: size for listed, size in entries.items() if listed not in leased}
     # Estimates are the device's rise, so the largest contains the rest.
-    owned = max(total(entries), 0, *(lease.estimates.get(uuid, 0) for lease in here if lease.state == "running"))
+    owned = max(total(entries), 0, *(lease.estimate_on(uuid) for lease in here if lease.state == "running"))
     unowned = None if reading.used is None or None in entries.values() else max(0, reading.used - owned)
     accounted_for = {*entries, *(lease.pid for lease in leases)}
     suspected = (unowned or 0) > TOLERANCE
@@ -122,7 +123,7 @@ def describe_device(
 
 
 def _lease(lease: LeaseRecord, uuid: str, reading: Reading) -> dict[str, Any]:
-    use = lease.use.get(uuid) if lease.alive else None
+    use = lease.use_on(uuid).bytes if lease.alive and lease.state != "verifying" else None
     if lease.reservation and reading.entries is not None:
         use = reading.entries.get(lease.pid)
     state: str = "abandoned" if not lease.alive else "reserved" if lease.reservation else lease.state

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,11 +33,11 @@ def to_json(content: Any, **layout: Any) -> str:
     return json.dumps(msgspec.to_builtins(content), **layout)
 
 
-def from_json(text: bytes, kind: type[T]) -> T | None:
+def from_json(text: bytes, kind: type[T], migrate: Callable[[Any], Any] = lambda stored: stored) -> T | None:
     """The record, or None if the text is damaged or does not have the fields and types of `kind`."""
     try:
-        return msgspec.convert(json.loads(text), kind)
-    except (ValueError, RecursionError, msgspec.ValidationError):
+        return msgspec.convert(migrate(json.loads(text)), kind, str_keys=True)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.ValidationError):
         return None
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from . import checkpoints
-from .workspace import MAP_FILE, RETURNED_FILE, Manifest, Returned, RunHeader, Workspace
+from .workspace import MAP_FILE, RETURNED_FILE, Returned, RunHeader, Workspace
 
 _JUST_RETURNED_SECONDS = 3600.0
 
@@ -30,7 +30,7 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
         manifests = workspace.manifests()
         kept, leftovers = _claimed(workspace, since)
         # A withheld attempt does not displace the published one before it.
-        latest = {(path.parent.name, _subject(one)): (age, path, one) for age, (path, one) in enumerate(manifests)}
+        latest = {(path.parent.name, one.subject): (age, path, one) for age, (path, one) in enumerate(manifests)}
         for (shelf, subject), (age, path, manifest) in latest.items():
             if shelf == "published" or age > latest.get(("published", subject), (-1,))[0]:
                 with contextlib.suppress(FileNotFoundError):
@@ -52,14 +52,6 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
         for folder in (*doomed, *stale, *leftovers):
             shutil.rmtree(folder, ignore_errors=True)
     return garbage
-
-
-def _subject(manifest: Manifest) -> object:
-    return manifest.subject or (
-        manifest.slot,
-        manifest.parts.get("arguments", manifest.key),
-        manifest.parts.get("upstream"),
-    )
 
 
 def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path]]:

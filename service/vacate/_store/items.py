@@ -7,14 +7,16 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.verdict import Judgement
 from vacate_stages.process.descriptors import Private
 
 from .._report import report_from_dict
+from . import migrations
 from .files import from_json, to_json, write_json
 from .workspace import MAP_FILE, WORKERS_FILE, Workspace
 
@@ -50,8 +52,10 @@ class WorkerNote(msgspec.Struct):
     worker: int
     baselines: list[DeviceBaseline]  # what has yet to be verified
     report: dict[str, Any] | None = None  # None until it has a verdict
+    judgement: Judgement | None = None
     spoiled: bool = False
     waived: bool = False  # its items were published although its memory was not verified
+    format: Literal[2] = 2
 
     def __post_init__(self) -> None:
         if self.report is not None:
@@ -86,7 +90,10 @@ def note_worker(folder: Path, note: WorkerNote) -> None:
 
 
 def workers_in(folder: Path) -> dict[int, WorkerNote]:
-    notes = (from_json(line, WorkerNote) for line in (folder / WORKERS_FILE).read_bytes().splitlines())
+    notes = (
+        from_json(line, WorkerNote, migrations.worker_note)
+        for line in (folder / WORKERS_FILE).read_bytes().splitlines()
+    )
     return {note.worker: note for note in notes if note}
 
 

@@ -19,15 +19,18 @@ import msgspec
 import psutil
 
 from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.verdict import Judgement
 from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError, remedy_for
 from .._report import report_from_dict
+from . import migrations
 from .files import Versioned, from_json, to_json, unique_name, write_json
 
 T = TypeVar("T")
 
 FORMAT = 1
+MANIFEST_FORMAT = 2  # also that of a note on a worker of a map
 REFERS_FILE = "refers.json"
 MAP_FILE = "map.json"  # in an attempt whose items can be reused one by one
 WORKERS_FILE = "workers.jsonl"
@@ -46,7 +49,8 @@ class Manifest(msgspec.Struct):
     files: dict[str, list[int]]  # size and modification time, by path within the attempt's folder
     report: dict[str, Any]
     baselines: list[DeviceBaseline]
-    subject: str = ""  # a digest of the stage and of its own and its inputs' arguments; the first release wrote none
+    subject: str  # a digest of the stage and of its own and its inputs' arguments
+    judgement: Judgement
 
     def __post_init__(self) -> None:
         report_from_dict(self.report)
@@ -108,11 +112,13 @@ class Workspace:
             return None
 
     def parse(self, text: bytes, path: Path, kind: type[T]) -> T | None:
-        record = from_json(text, kind)
+        is_manifest = kind is Manifest
+        record = from_json(text, kind, migrations.manifest) if is_manifest else from_json(text, kind)
         stored: Any = record or from_json(text, Versioned)
-        if stored and stored.format != FORMAT:
+        newest = MANIFEST_FORMAT if is_manifest else FORMAT
+        if stored and stored.format not in (FORMAT, newest):
             raise WorkspaceError(
-                f"{path} has format {stored.format!r}, and this vacate reads format {FORMAT}. "
+                f"{path} has format {stored.format!r}, and this vacate reads format {newest}. "
                 "Upgrade vacate, or use another workspace."
             )
         return record

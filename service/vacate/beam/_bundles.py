@@ -6,6 +6,7 @@ So fused steps cannot wait for each other.
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 import tempfile
@@ -18,12 +19,12 @@ from apache_beam.metrics.execution import MetricUpdater
 from vacate_stages.transport import pickling
 
 from .._core import direct, warm
-from .._core.cancel import Cancel
-from .._core.spec import StageSpec
+from .._core.gate import Outcome
+from .._core.spec import RunContext, StageSpec
 from .._options import Options
-from . import _chunks, _sides, _tries
+from . import _chunks, _deaths, _sides
 from ._settings import Settings
-from ._shared import owners
+from ._shared import copies
 from ._step import Bundle, Files, Step
 from ._worker import Host
 
@@ -35,9 +36,10 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
 
     def setup(self) -> None:
         self._lasting, self._files = contextlib.ExitStack(), contextlib.ExitStack()
-        self._owner = owners.join(self._id) if self._options.keep_warm else None
-        if self._owner and self._ends_worker:
-            self._lasting.callback(owners.leave, self._id)
+        if self._options.keep_warm:
+            copies.join(self._id)
+            if self._ends_worker:
+                self._lasting.callback(copies.leave, self._id)
         self._lasting.callback(self._files.close)
         self._journal, self._side_file = _spool(self._lasting), _spool(self._lasting)
         self._side_writer = _sides.Writer(self._side_file, self._step.constant_sides)
@@ -45,7 +47,7 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
 
     def start_bundle(self) -> None:
         self._files.close()  # a bundle that failed upstream never finished
-        self._inputs, self._outputs = _spool(self._files), _spool(self._files)
+        self._inputs, self._outputs, self._deaths = (_spool(self._files) for _ in range(3))
         self._chunker = _chunks.Chunker(self._write, pickling.Pickler, "an input element")
         self._sides: dict[Any, tuple[Any, ...]] = {}
 
@@ -63,11 +65,12 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
             self._inputs.flush()
             if not self._inputs.tell() and not self._step.acts_on_empty_bundles:
                 return
-            files = Files(*(file.fileno() for file in (self._inputs, self._outputs, self._side_file, self._journal)))
-            bundle = Bundle(os.getpid(), files, self._side_writer.table(self._sides), {}, last=self._owner is None)
+            spools = self._inputs, self._outputs, self._side_file, self._journal, self._deaths
+            files = Files(*(file.fileno() for file in spools))
+            bundle = Bundle(os.getpid(), files, self._side_writer.table(self._sides), last=not self._options.keep_warm)
             self._sides = {}
             try:
-                _tries.run(self._step, self._options, bundle, self._call)
+                _deaths.run(self._step, self._options, bundle, functools.partial(self._call, bundle))
             except Exception as error:
                 _name_the_step(error, self._step.label)
                 raise
@@ -78,12 +81,12 @@ class RunBundle(beam.DoFn):  # type: ignore[misc]
                 else:
                     yield record
 
-    def _call(self, bundle: Bundle) -> direct.Finished:
+    def _call(self, bundle: Bundle, context: RunContext) -> Outcome:
         spec = StageSpec(self._host.run, self._name, self._options, code=self._step.code)
-        if self._owner:
-            return warm.call(spec, [bundle], {}, Cancel(), self._owner)
+        if self._options.keep_warm:
+            return warm.call(spec, [bundle], {}, context, name=self._id)
         return direct.call(
-            dataclasses.replace(spec, descriptors=tuple(bundle.files)), [bundle], {}, direct.DropWithheld()
+            dataclasses.replace(spec, descriptors=tuple(bundle.files)), [bundle], {}, direct.DropWithheld(), context
         )
 
     def teardown(self) -> None:
@@ -103,7 +106,7 @@ def _name_the_step(error: Any, label: str) -> None:
 
 
 def end_worker(_: object, step_id: str, outputs: object) -> None:
-    owners.leave(step_id, for_good=True)
+    copies.leave(step_id, for_good=True)
 
 
 class Emit(beam.DoFn):  # type: ignore[misc]

@@ -3,11 +3,14 @@
 import contextlib
 import faulthandler
 import os
+import pickle
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-_LAYOUT = struct.Struct("qqqdqq")
+from vacate_stages.transport import pickling
+
+_LAYOUT = struct.Struct("qqqdqq?")
 IDLE = -1
 
 
@@ -18,6 +21,18 @@ class Entry(NamedTuple):
     began: float = 0.0  # when that began, on the monotonic clock; 0 once the worker has seen it take memory
     rows: int = 0  # how much of that element, if it is a batch, the model gets at once
     most_rows: int = 0  # what has worked after a batch ran out of memory. It carries over to later bundles
+    complete: bool = False
+
+
+def write_deaths(fd: int, deaths: dict[int, BaseException]) -> None:
+    """By position: the elements that have ended a worker, and are now dead letters."""
+    with open(fd, "wb", closefd=False) as file:
+        file.seek(0)
+        pickling.Pickler(file).dump(deaths)
+
+
+def read_deaths(file: IO[bytes]) -> dict[int, BaseException]:
+    return pickle.loads(data) if (data := file.read()) else {}
 
 
 class Journal:
@@ -37,7 +52,7 @@ class Journal:
         self.write(self.read()._replace(**changes))
 
     def begin_try(self) -> None:
-        self.change(at=IDLE)
+        self.change(at=IDLE, complete=False)
         os.ftruncate(self._fd, _LAYOUT.size)
         os.lseek(self._fd, 0, os.SEEK_END)
 

@@ -8,7 +8,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.options.value_provider import RuntimeValueProvider
 
-from vacate_stages.transport import pickling
+from vacate_stages.transport import digests
 
 
 class Settings(NamedTuple):
@@ -34,6 +34,6 @@ class Settings(NamedTuple):
 def _travels(value: Any) -> bool:
     """The embedded runner never pickles these, so a step must run even if one cannot be pickled."""
     try:
-        return value is None or bool(pickling.digest(value))
+        return value is None or bool(digests.of(value))
     except Exception:
         return False

@@ -10,32 +10,30 @@ from collections.abc import Iterator
 from .._core import warm
 
 
-class _Owners:
+class _Copies:
+    """Counts each step's copies. Its warm worker goes by the step's id."""
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._owners: dict[str, warm.WarmSlot] = collections.defaultdict(warm.WarmSlot)
-        self._users: collections.Counter[str] = collections.Counter()
+        self._counts: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
 
-    def join(self, step_id: str) -> warm.WarmSlot:
+    def join(self, step_id: str) -> None:
         with self._lock:
-            self._users[step_id] += 1
-            return self._owners[step_id]
+            self._counts[step_id] += 1
 
     def leave(self, step_id: str, *, for_good: bool = False) -> None:
         """The last to leave ends the worker, and gets the error if its memory stays."""
         with self._lock:
-            self._users[step_id] -= 1
-            if self._users[step_id] > 0 and not for_good:
+            self._counts[step_id] -= 1
+            if self._counts[step_id] > 0 and not for_good:
                 return
-            del self._users[step_id]
-            owner = self._owners.pop(step_id, None)
-        if owner:
-            with _outlasting_sigterm():
-                owner.release()
+            del self._counts[step_id]
+        with _outlasting_sigterm():
+            warm.release_named(step_id)
 
 
 @contextlib.contextmanager
@@ -58,4 +56,4 @@ def _outlasting_sigterm() -> Iterator[None]:
                 signal.raise_signal(signal.SIGTERM)
 
 
-owners = _Owners()
+copies = _Copies()

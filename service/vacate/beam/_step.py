@@ -45,13 +45,13 @@ class Files(NamedTuple):
     outputs: int
     sides: int
     journal: int
+    deaths: int
 
 
 class Bundle(NamedTuple):
     pid: int  # of the runner's process
     files: Files
     sides: Table
-    deaths: dict[int, BaseException]  # by position: elements that have ended a worker, and are now dead letters
     last: bool  # the worker gets no other
 
 

@@ -18,7 +18,7 @@ from vacate_stages.transport.failures import ReportedError
 
 from .._events import log
 from . import _chunks, _sides
-from ._journal import IDLE, Journal
+from ._journal import IDLE, Journal, read_deaths
 from ._outputs import MetricRecorder, Receivers
 from ._settings import Settings
 from ._step import Bundle, Handling, Step, dead_letter
@@ -34,11 +34,11 @@ class Host:
         self._sides = _sides.Reader(step.multimaps, step.windowed_sides)
         self._first_runner: Any = None
 
-    def run(self, bundle: Bundle) -> bool:
-        """Go on from where the journal says. False if the rest needs a fresh worker."""
+    def run(self, bundle: Bundle) -> None:
+        """Go on from where the journal says, and note there whether the rest needs a fresh worker."""
         with contextlib.ExitStack() as stack:
-            modes = "rb", "r+b", "rb", "r+b"
-            inputs, outputs, sides, journal = (
+            modes = "rb", "r+b", "rb", "r+b", "rb"
+            inputs, outputs, sides, journal, deaths = (
                 stack.enter_context(open(_path(bundle.pid, fd), mode))
                 for fd, mode in zip(bundle.files, modes, strict=True)
             )
@@ -50,13 +50,13 @@ class Host:
                     attempt.call(attempt.runner.setup)
                     self._first_runner = attempt.runner
                     worker.before_leaving(self._tear_down)
-                complete = attempt.run(inputs, bundle.deaths)
+                complete = attempt.run(inputs, read_deaths(deaths))
             finally:
                 if bundle.last or not complete:  # Beam, too, never uses a DoFn again after a failed bundle
                     worker.leave_after_this_job()
                     attempt.call(self._tear_down)
             attempt.save()
-            return complete
+            Journal(journal.fileno()).change(complete=complete)
 
     def _tear_down(self) -> None:
         runner, self._first_runner = self._first_runner, None

@@ -9,15 +9,15 @@ import psutil
 import pytest
 
 from vacate_monitors.drivers.readings import Device
+from vacate_monitors.samples import TOLERANCE
 from vacate_monitors.units import MiB, format_size
-from vacate_monitors.verdict import TOLERANCE, Verdict
+from vacate_monitors.verdict import Verdict
 
 from .. import _api as _api  # for the public names in tracebacks
 from .._core import reservation
-from .._core.running import lifecycle
 from .._core.spec import RunContext
 from .._errors import MemoryLimitError, MemoryNotReleasedError
-from .._leases import devices
+from .._leases import devices, history
 from .._leases.lease import capacity
 from .._options import Options, Size
 from .._report import Report
@@ -65,7 +65,7 @@ class Case:
         with self._queued(watched):
             gpus = [_meters.GpuMeter(self._context.driver, device) for device in watched]
             try:
-                with lifecycle.observing(self._stages.append), _meters.measuring(gpus) as host:
+                with self._hearing_of_stages(), _meters.measuring(gpus) as host:
                     yield
             except BaseException as error:
                 failure = error
@@ -74,6 +74,14 @@ class Case:
             raise pytest.fail.Exception("\n".join(self._problems), pytrace=False) from None
         if failure:
             raise failure
+
+    @contextlib.contextmanager
+    def _hearing_of_stages(self) -> Iterator[None]:
+        history.observers.append(self._stages.append)
+        try:
+            yield
+        finally:
+            history.observers.remove(self._stages.append)
 
     def _queued(self, watched: Sequence[Device]) -> contextlib.AbstractContextManager[None]:
         if not watched:

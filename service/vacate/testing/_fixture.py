@@ -34,11 +34,11 @@ class VacateMemory:
         budget = spec.options.gpu_memory
         own_budget = budget is not None and (not limit or (not budget.is_share and budget.of(0) <= limit))
         # A cap made from the test's limit would change what is measured.
-        finished = direct.call(
+        outcome = direct.call(
             dataclasses.replace(spec, caps_frameworks=own_budget), args, kwargs, direct.DropWithheld()
         )
-        self._case.measured.append(finished.outcome.report)
-        return finished.result()
+        self._case.measured.append(outcome.report)
+        return outcome.result()
 
     def assert_flat(self, function: Callable[[int], object], n: int) -> None:
         """Fail if `function(10 * n)` peaks higher than `function(n)`, beyond the tolerance."""

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 
 from vacate_monitors import processes
-from vacate_monitors.attribution import Attribution, Observation, total
 from vacate_monitors.drivers import Driver
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.host import HostWatch
 from vacate_monitors.processes import Process
-from vacate_monitors.verdict import TOLERANCE, Judgement, Verdict
+from vacate_monitors.samples import TOLERANCE, total
+from vacate_monitors.verdict import Judgement, Verdict
 from vacate_stages import frameworks
 from vacate_stages.frameworks import cuda
 from vacate_stages.probe import Probe, take_memory
@@ -52,50 +52,69 @@ def settle() -> None:
 
 
 class GpuMeter:
+    restless = False  # for `await_release`
+
     def __init__(self, driver: Driver, device: Device) -> None:
         self._driver, self.device = driver, device
-        reading = driver.read(device.memory_id)
-        own = {one for one in reading.entries or () if (owner := processes.owner_of(one)) and owner.pid == os.getpid()}
-        self._attribution = Attribution(set(reading.entries or ()) - own, own)
-        self._first = self._last = self._attribution.observe(reading, os.getpid())
-        self.held_at_start = total(self._first.ours)
-        self.problem = reading.error
+        self._first = self._last = driver.read(device.memory_id)
+        self._owners: dict[int, int | None] = {}  # the PID behind each entry, or None if that is not ours
+        self._has_sizes = False  # the driver has listed a local process, ours or not, with its bytes
+        self._sort_entries()
+        self._owners = {entry: pid if pid == os.getpid() else None for entry, pid in self._owners.items()}
+        self.held_at_start, self._unowned_at_start = self._ours(), self._unowned()
+        self._was_listed = self._involved = any(self._owners.values())
+        self.problem = self._first.error
         self._contexts = len(cuda.active_contexts())
-        self._most_ours, self._most_used = self.held_at_start, reading.used or 0
-        self._involved = bool(own)
+        self._most_ours, self._most_used = self.held_at_start, self._first.used or 0
 
-    def look(self, tree: Sequence[Process] = ()) -> Observation:
-        now = self._attribution.observe(self._driver.read(self.device.memory_id), os.getpid())
-        if now.reading.error:
-            self.problem = self.problem or (None if now.reading.torn else now.reading.error)
-            return self._last
+    def _sort_entries(self) -> None:
+        entries = self._last.entries or {}
+        self._owners = {entry: pid for entry, pid in self._owners.items() if entry in entries}
+        for entry in entries.keys() - self._owners.keys():
+            owner = processes.owner_of(entry)
+            is_ours = owner is not None and processes.is_within(owner.pid, os.getpid())
+            self._owners[entry] = owner.pid if owner and is_ours else None
+            self._has_sizes |= bool(entries[entry] and owner and (is_ours or processes.cuda_use(owner.pid)))
+
+    def _ours(self) -> int:
+        return total({entry: size for entry, size in (self._last.entries or {}).items() if self._owners[entry]})
+
+    def _unowned(self) -> int | None:
+        """The device's use, less other programs' entries."""
+        now = self._last
+        return None if now.used is None else max(0, now.used - total(now.entries or {}) + self._ours())
+
+    def look(self, tree: Sequence[Process] = ()) -> None:
+        now = self._driver.read(self.device.memory_id)
+        if now.error:
+            self.problem = self.problem or (None if now.torn else now.error)
+            return
         self._last = now
-        self._most_ours = max(self._most_ours, total(now.ours))
-        self._most_used = max(self._most_used, now.reading.used or 0)
-        self._involved |= bool(now.ours)
-        if not self._involved and not self._attribution.works:
+        self._sort_entries()
+        self._most_ours, self._most_used = max(self._most_ours, self._ours()), max(self._most_used, now.used or 0)
+        self._involved |= any(self._owners.values())
+        if not self._involved and not self._has_sizes:
             children = (process for process in tree if process.pid != os.getpid())
-            self._involved = cuda.initialised() or any(processes.has_gpu_library(one.pid) for one in children)
-        return now
+            self._involved = cuda.initialised() or any(processes.cuda_use(one.pid) for one in children)
 
     def peak(self) -> int | None:
-        if self._attribution.works or not self._involved:
+        if self._has_sizes or not self._involved:
             return None if self.problem else self._most_ours - self.held_at_start
-        return self._since_start(self._most_used, self._first.reading.used)
+        return self._since_start(self._most_used, self._first.used)
 
     def leak(self) -> int | None:
         """What is held now beyond the start, a first context aside. It waits for memory that is on its way back."""
         return await_release(self, _RELEASE_SECONDS).held
 
     def check(self) -> Judgement:
-        now = self.look()
-        ours, excess = total(now.ours) - self.held_at_start, None
+        self.look()
+        ours, excess = self._ours() - self.held_at_start, None
         if not self._involved:
             excess = ours = 0
-        elif self._attribution.works:
-            excess = ours if now.unowned is None else self._since_start(now.unowned, self._first.unowned)
+        elif self._has_sizes:
+            excess = ours if self._last.used is None else self._since_start(self._unowned(), self._unowned_at_start)
         else:
-            excess = self._since_start(now.reading.used, self._first.reading.used)
+            excess = self._since_start(self._last.used, self._first.used)
         if self.problem or excess is None:
             return Judgement(Verdict.UNVERIFIED, self.problem or "", final=True)
         context = probe_on(self.device.uuid).context if excess > TOLERANCE and self._made_first_context() else 0
@@ -105,9 +124,8 @@ class GpuMeter:
         return Judgement(Verdict.HELD if held > TOLERANCE else Verdict.RELEASED, self.device.label, held, final)
 
     def _made_first_context(self) -> bool:
-        if self._attribution.works:
-            owners = (processes.owner_of(listed) for listed in self._last.ours)
-            return not self._first.ours and any(owner and owner.pid == os.getpid() for owner in owners)
+        if self._has_sizes:
+            return not self._was_listed and os.getpid() in self._owners.values()
         return len(cuda.active_contexts()) > self._contexts
 
     def _since_start(self, now: int | None, start: int | None) -> int | None:

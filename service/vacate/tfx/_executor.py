@@ -13,13 +13,13 @@ from tfx.dsl.io import fileio
 from tfx.utils import import_utils
 
 from vacate_stages.frameworks import beam as embedded
+from vacate_stages.messages import Sealed
 
 from .._core import direct
-from .._core.gate import Baselines, Sealed
 from .._core.spec import StageSpec
+from .._core.worker_exit import WorkerExit
 from .._errors import StageError
 from .._options import Options
-from .._report import Report
 from .._store.files import from_json
 from .._store.journal import Journal
 from .._store.workspace import Workspace
@@ -80,12 +80,12 @@ class IsolatedExecutor(base_executor.BaseExecutor):  # type: ignore[misc]
         folders = [one.uri for artifacts in output_dict.values() for one in artifacts if options.retries]
         fresh = [folder for folder in folders if fileio.isdir(folder) and not fileio.listdir(folder)]
         arguments = executor, self._context, input_dict, output_dict, exec_properties, fresh
-        finished = direct.call(
+        outcome = direct.call(
             settings.spec(executor, launch.node, launch.pipeline), arguments, {}, _Artifacts(output_dict)
         )
-        journal.keep_by_name(launch.node, launch.upstream, finished.outcome.report, finished.outcome.timeline)
-        launch.record(finished.outcome.report)
-        returned, outputs, properties = finished.result().value
+        journal.keep_by_name(launch.node, launch.upstream, outcome.report, outcome.timeline)
+        launch.record(outcome.report)
+        returned, outputs, properties = outcome.result().value
         exec_properties.update(properties)
         for key, artifacts in outputs.items():
             # InteractiveContext's channels hold these very objects.
@@ -115,7 +115,7 @@ class _Artifacts(direct.DropWithheld):
     def __init__(self, outputs: Artifacts) -> None:
         self._outputs = outputs
 
-    def withhold(self, sealed: Sealed, report: Report, baselines: Baselines) -> Sequence[str]:
+    def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[str]:
         """TFX removes a failed execution's folders, and fails if they are missing."""
         kept = []
         for artifact in (one for artifacts in self._outputs.values() for one in artifacts):

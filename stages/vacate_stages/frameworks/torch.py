@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 from ..limits.caps import for_ordinal
-from . import cuda
 from .base import Framework
 
 _POLL_SECONDS = 0.01
@@ -60,11 +59,11 @@ def _cap(torch_cuda: Any, ordinal: int) -> None:
 def _cap_each_once_used(torch_cuda: Any) -> None:
     """In some releases, capping a device makes a context on it, and makes it the thread's current device.
 
-    So this runs on a thread of its own, and caps a device only once the process has a context there.
+    So this runs on a thread of its own, and caps a device only once PyTorch's own books show memory there.
     """
     uncapped = set(range(torch_cuda.device_count()))
     while uncapped:
-        for ordinal in uncapped.intersection(cuda.active_contexts()):
+        for ordinal in [one for one in uncapped if torch_cuda.memory_reserved(one)]:
             _cap(torch_cuda, ordinal)
             uncapped.remove(ordinal)
         time.sleep(_POLL_SECONDS)

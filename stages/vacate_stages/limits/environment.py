@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..frameworks import FRAMEWORKS
-from ..process import answering
 from . import caps, confinement, hook, oom_detection
 from .caps import CAPS, CONTEXT_PROBE, DEVICES, Cap
 
@@ -58,8 +57,6 @@ def _without_ours(base: Mapping[str, str]) -> dict[str, str]:
 def install() -> None:
     """Apply the environment's limits to this process."""
     confinement.install()
-    if LEASE in os.environ:
-        answering.install()
     if LEASE in os.environ and os.environ.get(DEVICES):
         hook.after_import({one.capped_module: one.watch_start for one in FRAMEWORKS if one.capped_module})
     if oom_detection.can_get_more():

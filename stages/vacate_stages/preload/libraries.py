@@ -1,15 +1,13 @@
-"""Tell the user's code from installed libraries, and find the heavy libraries that a call needs."""
+"""Tell the user's code from installed libraries, and know which of those are slow to import."""
 
-import dis
 import functools
 import os
-import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 OURS = ("vacate", "vacate_stages", "vacate_monitors")
@@ -34,12 +32,7 @@ _HEAVY = {
     "tfx": ("tensorflow_transform.beam",),
 }
 _SUBMODULES = {"jax": "jax.numpy", "tfx": "tfx.components"}
-_METHODS = (staticmethod, classmethod, MethodType)
 _LIGHT = frozenset({"numpy", "pyarrow", "pandas", "scipy", *OURS})
-# A stage that sets one of these before an import of its own must get that import fresh.
-_SET_BEFORE_IMPORT = re.compile(
-    r"KERAS_BACKEND|TF_USE_LEGACY_KERAS|TF_ENABLE_ONEDNN_OPTS|JAX_[A-Z0-9_]+|[A-Z]+_NUM_THREADS|PYTORCH_\w*ALLOC_CONF"
-)
 
 
 @functools.cache
@@ -121,98 +114,12 @@ def is_slow(name: str) -> bool:
 def in_import_order(names: Iterable[str]) -> tuple[str, ...]:
     """The installed ones among `names`, with the heavy libraries that they bring along first."""
     names = list(dict.fromkeys(names))
-    wanted = set(_heavy_among(names))
+    wanted = set(heavy_among(names))
     for library in reversed(_HEAVY):
         wanted.update(_HEAVY[library] if library in wanted else ())
     heavy = [_SUBMODULES.get(library, library) for library in _HEAVY if library in wanted]
     return tuple(filter(is_installed, dict.fromkeys([*heavy, *(name for name in names if name not in _HEAVY)])))
 
 
-def needed_by(definitions: Iterable[object], by_name: Iterable[ModuleType]) -> frozenset[str] | None:
-    """The heavy libraries that these functions, classes and modules use, directly or through helpers.
-
-    `by_name` are user modules that the worker will import, top level and all. None means that the
-    code chooses a setting which its libraries read at import, so nothing should be preloaded.
-    """
-    found: set[str] = set()
-    seen: set[int] = set()
-    todo: list[Any] = [*definitions, *by_name]
-    while todo:
-        one = todo.pop()
-        if id(one) in seen:
-            continue
-        seen.add(id(one))
-        kind = type(one)
-        if issubclass(kind, ModuleType):
-            namespace = object.__getattribute__(one, "__dict__")
-            found.add(str(namespace.get("__name__")))
-            if is_users(one) and namespace.get("__name__") != "__main__":
-                todo += [_home(value) for value in list(namespace.values())]
-        elif not issubclass(kind, FunctionType | type):
-            todo.append(kind)
-            if kind is functools.partial:
-                todo.append(one.func)
-            elif callable(one) or kind is classmethod:  # a stage, a tf.function, a cached function
-                todo.append(one.__func__ if kind in _METHODS else vars_of(one).get("__wrapped__"))
-        elif not is_users_definition(one):
-            found.add(str(one.__module__))
-            if isinstance(one, FunctionType) and one.__module__.startswith("vacate."):  # a front end's stage
-                found.update(_scan(one.__code__)[0])
-        elif issubclass(kind, type):
-            todo += [*one.__bases__, *vars(one).values()]
-        else:
-            imports, names, sets_variables = _scan(one.__code__)
-            if sets_variables and imports:
-                return None
-            found.update(imports)
-            todo += [sys.modules[name] for name in imports if name in sys.modules]
-            todo += [one.__globals__[name] for name in names if name in one.__globals__]
-            todo += [getattr(one, "__wrapped__", None), *closure_values(one)]
-    return _heavy_among(found)
-
-
-def _heavy_among(modules: Iterable[str]) -> frozenset[str]:
+def heavy_among(modules: Iterable[str]) -> frozenset[str]:
     return frozenset({".".join(name.split(".")[:depth]) for name in modules for depth in (1, 2)} & _HEAVY.keys())
-
-
-def vars_of(value: object) -> dict[str, Any]:
-    """An object's own attributes, without running any of its code."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
-
-
-def _home(value: object) -> object:
-    """The module that a global comes from."""
-    if issubclass(type(value), ModuleType):
-        return value
-    owner = value if issubclass(type(value), FunctionType | type) else type(value)
-    return sys.modules.get(str(owner.__module__))
-
-
-def closure_values(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    todo = [code]
-    while todo:
-        yield (code := todo.pop())
-        todo += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _scan(code: CodeType) -> tuple[frozenset[str], frozenset[str], bool]:
-    imports: set[str] = set()
-    names: set[str] = set()
-    sets_variables = False
-    for part in nested_code(code):
-        names.update(part.co_names)
-        imports.update(step.argval for step in dis.get_instructions(part) if step.opname == "IMPORT_NAME")
-        sets_variables |= any(isinstance(text, str) and _SET_BEFORE_IMPORT.fullmatch(text) for text in part.co_consts)
-    return frozenset(imports), frozenset(names), sets_variables

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Done, Job
+from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
 
@@ -25,23 +25,22 @@ class Jobs:
         self._spool: spool.Writer | None = None
         self._runner: Any = None  # one event loop for all jobs, since a cached client belongs to its loop
 
-    def run(self, job: Job) -> Done:
+    def run(self, job: Job) -> Sealed | Failure:
         try:
-            done = self._run(job)
+            return self._run(job)
         except TransportError as error:
-            done = Done(failures.describe_transport(error))
+            return failures.describe_transport(error)
         except BaseException as error:
             if os.getpid() != self._pid:
                 os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
-            done = Done(failures.describe(error))
-        return done
+            return failures.describe(error)
 
     def close(self) -> None:
         self._kept = None
         if self._runner:
             self._runner.close()
 
-    def _run(self, job: Job) -> Done:
+    def _run(self, job: Job) -> Sealed:
         if job.output_dir != self._output_dir:
             os.environ[OUTPUT_VARIABLE] = self._output_dir = job.output_dir
             os.environ[CHECKPOINT_VARIABLE] = job.checkpoint_dir
@@ -57,7 +56,7 @@ class Jobs:
         self._leave_if_forked()
         if job.result_to == "worker":
             self._kept = value
-            return Done(None)
+            return Sealed("")
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             return self._store_yielded(job, self._produced(value))
         return self._store(job, value)
@@ -70,17 +69,17 @@ class Jobs:
             return getattr(self._kept, name[1])
         return lambda: (True, None) if callable(found := getattr(self._kept, name[1])) else (False, found)
 
-    def _store(self, job: Job, value: Any) -> Done:
+    def _store(self, job: Job, value: Any) -> Sealed:
         if job.result_to == "spool":
             self._spool = self._spool or spool.Writer(Path(job.result))
-            return Done(None, location=self._spool.add(value))
+            return Sealed(job.result, location=self._spool.add(value))
         temporary = job.result_to == "caller"
-        return Done(None, inline=values.dump_result(value, Path(job.result), temporary=temporary))
+        return Sealed(job.result, temporary, values.dump_result(value, Path(job.result), temporary=temporary))
 
-    def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Done:
+    def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Sealed:
         if job.result_to != "spool":
             spool.dump_all(produced, Path(job.result))
-            return Done(None)
+            return Sealed(job.result, job.result_to == "caller")
         spool.dump_all(produced, draft := Path(f"{job.result}-yielded"))
         try:
             return self._store(job, values.load_result(draft))

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from .. import reach
 from ..messages import OUTPUT_VARIABLE
 from ..preload import libraries
 
@@ -217,8 +218,8 @@ def _within_reach(stack: Sequence[FrameType]) -> Iterator[object]:
 
 
 def _used_by(code: Any, namespace: dict[str, Any]) -> list[object]:
-    names = [name for part in libraries.nested_code(code) for name in part.co_names]
-    texts = [one for part in libraries.nested_code(code) for one in part.co_consts if type(one) is str]
+    names = [name for part in reach.nested_code(code) for name in part.co_names]
+    texts = [one for part in reach.nested_code(code) for one in part.co_consts if type(one) is str]
     return [*texts, *[OUTPUT_VARIABLE] * ("output_dir" in names), *(namespace.get(name) for name in names)]
 
 

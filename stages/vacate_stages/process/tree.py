@@ -20,6 +20,8 @@ from ..messages import (
     LEAVING_FILE,
     Accepted,
     Begin,
+    Count,
+    Counted,
     Covered,
     Deadline,
     Done,
@@ -36,7 +38,6 @@ from ..messages import (
     Progress,
     Prompt,
     Signal,
-    Spawning,
     Start,
     Stop,
     Warned,
@@ -49,6 +50,7 @@ from .descriptors import Private, adopt
 from .launcher import IdleWorker
 
 _LEAVING_SECONDS = 5.0
+_COUNTING_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,6 @@ class Setup:
     descriptors: Sequence[int]  # the worker gets copies of these
     before_relaying: Callable[[], None]  # what follows runs the user's streams and handlers, and may block
     on_progress: Callable[[str], None]
-    on_spawning: Callable[[Callable[[], None]], None]  # given a function that lets the worker start its first child
     on_growth: Callable[[], bool]  # says whether the worker may go on
     on_importing: Callable[[str], None]
     keep_warm: KeepWarm | None = None
@@ -86,6 +87,8 @@ class ProcessTree:
         self._relays: list[Relay] = []
         self._holding_back: list[Private] = []  # pipes that a worker waits on
         self._begun = False
+        self._counts: list[Counted] = []
+        self._questions = 0
         self.prompts = debugging.Prompts(self._resume_deadline)
         self.resumed_at = 0.0  # when a debugger was last answered, after which the timeout counts anew
         self._deadline: float | None = None
@@ -140,6 +143,15 @@ class ProcessTree:
     def wait_for_end(self, timeout: float) -> None:
         """Reads nothing, so any thread may call it."""
         readable([self._worker.supervisor.fileno()], timeout)
+
+    def count(self, device: str, context: int | None) -> Counted | None:
+        """Ask a worker that is leaving what it holds on a device. None if it does not say in time."""
+        self._questions += 1
+        self._worker.channel.send(Count(device[4:], context))
+        patience = time.monotonic() + _COUNTING_SECONDS
+        while len(self._counts) < self._questions and not self.ended and (left := patience - time.monotonic()) > 0:
+            self.listen(left)
+        return self._counts[-1] if len(self._counts) == self._questions else None
 
     def let_leave(self) -> None:
         self._worker.channel.send(Leave())
@@ -201,8 +213,8 @@ class ProcessTree:
             self._setup.on_progress(message.text)
         elif isinstance(message, Fallback):
             self.fallback = message
-        elif isinstance(message, Spawning) and fds:
-            self._setup.on_spawning(adopt(fds[0]).close)
+        elif isinstance(message, Counted):
+            self._counts.append(message)
         elif isinstance(message, Grew) and fds:
             self._holding_back.append(adopt(fds[0]))
             if self.ended or self._setup.on_growth():

@@ -1,4 +1,4 @@
-"""Run a session's jobs, one after another, and leave through ``os._exit``.
+"""Run a worker's jobs, one after another, and leave through ``os._exit``.
 
 Success is a complete result, not an exit code: a normal shutdown takes seconds, and after
 TensorFlow Transform it ends in a segfault.
@@ -25,6 +25,7 @@ from ..messages import (
     LEAVING_FILE,
     OUTPUT_VARIABLE,
     Accepted,
+    Count,
     Done,
     Failure,
     Fallback,
@@ -34,18 +35,16 @@ from ..messages import (
     Job,
     Leaving,
     Progress,
-    Spawning,
+    Sealed,
     Start,
 )
 from ..preload import importing, libraries
 from ..transport import failures, logs, values, warning_relay
-from . import covering, debugging, finishing, reaper, spawning, tagging, threads
+from . import counting, covering, debugging, finishing, reaper, tagging, threads
 from .channel import Channel, readable
 from .growth import Growth
 from .jobs import Jobs
 from .warmth import Warmth
-
-_SPAWN_PATIENCE = 1.0  # a driver that takes longer to read takes longer still to give a child a context
 
 _current: "_Worker | None" = None  # for the functions below, which a stage's own code calls
 
@@ -114,7 +113,6 @@ class _Worker:
         sys.stdin, self._warnings = debugging.Input(channel), warning_relay.Forwarder(channel.send)
         self._coverage: covering.Meter | None = None
         importing.on_first_slow_library(lambda name: channel.send(Importing(name)))
-        spawning.before_first_child(lambda: self._wait_for_caller(Spawning(), _SPAWN_PATIENCE))
         self._unusable: Failure | None = None
         try:
             _become_like_the_caller(start, inherited)
@@ -137,14 +135,14 @@ class _Worker:
             began = time.monotonic()
             if job.warning_filters is not None:
                 self._warnings.apply(job.warning_filters)
-            done = Done(self._unusable) if self._unusable else self._jobs.run(job)
+            done = Done(self._unusable or self._jobs.run(job))
             if self.must_leave or _ends_the_worker(job, done):
                 last = done
             else:
                 if self._warmth:
                     self._warmth.note_sources()
                     self._send_coverage()
-                done = Done(*done[:3], began, time.monotonic())
+                done = Done(done.answer, began, time.monotonic())
                 self.check_growth(done.ended - began)
                 last, answered = None if self.channel.send(done) else done, answered + 1
         used = libraries.imported() - preloaded
@@ -161,7 +159,7 @@ class _Worker:
     def check_growth(self, seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
         if self._growth.noticed(seconds):
             before_waiting()
-            self._wait_for_caller(Grew(), None)
+            self._wait_for_a_sample()
 
     def _finish(self, *, failed: bool) -> Failure | None:
         failure = None
@@ -182,20 +180,21 @@ class _Worker:
             failure = Failure("transport", f"could not finish writing a file that it left open: {error}")
         return failure
 
-    def _wait_for_caller(self, message: Spawning | Grew, patience: float | None) -> None:
+    def _wait_for_a_sample(self) -> None:
         """The caller closes the pipe once it has read the devices. The channel may have jobs waiting in it."""
         with contextlib.suppress(OSError):
             ours, theirs = os.pipe()
-            self.channel.send(message, [theirs])
+            self.channel.send(Grew(), [theirs])
             os.close(theirs)
-            readable([ours], patience)
+            readable([ours], None)
             os.close(ours)
 
     def _leave(self, leaving: Leaving) -> None:
         if self.channel.send(leaving):
             # The caller reads the device once more while we are still on it. Jobs that it had sent ahead are dropped.
-            while leaving.waits and isinstance(self.channel.receive()[0], Job | Finish):
-                pass
+            while leaving.waits and isinstance(message := self.channel.receive()[0], Job | Finish | Count):
+                if isinstance(message, Count):
+                    self.channel.send(counting.count(message.device, message.context))
             return
         draft = Path(self._start.folder, LEAVING_FILE + ".draft")
         draft.write_bytes(pickle.dumps(leaving))
@@ -220,7 +219,6 @@ def prepare_template() -> None:
     """Do once, in the template, what every worker would otherwise do for itself."""
     libraries.is_library_path(os.sep)
     values.touch_pages()
-    spawning.install()
 
 
 def _touch_pages_while_idle(channel: Channel) -> None:
@@ -229,7 +227,7 @@ def _touch_pages_while_idle(channel: Channel) -> None:
         time.tzset,
         threading.enumerate,
         logs.snapshot,
-        lambda: pickle.loads(pickle.dumps(Leaving(Done(None), None, cuda.loaded(), (), libraries.imported()))),
+        lambda: pickle.loads(pickle.dumps(Leaving(Done(Sealed("")), None, cuda.loaded(), (), libraries.imported()))),
         values.touch_pages,
         finishing.touch_pages,
     )

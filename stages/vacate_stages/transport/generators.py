@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+from .. import reach
 from ..preload import libraries
 
 _GLOBAL = {"random": "_inst", "numpy.random.mtrand": "_rand", "torch": "default_generator", "faker.generator": "random"}
@@ -28,7 +29,7 @@ def found_in(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for name, value in named:
         owner = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
-        inside = libraries.vars_of(owner) if libraries.is_users_definition(type(owner)) else {}
+        inside = reach.vars_of(owner) if libraries.is_users_definition(type(owner)) else {}
         candidates = {name: owner} | {f"{name}.{field}": one for field, one in inside.items()}
         found.update({label: one for label, one in candidates.items() if _is_private(one)})
     return found

@@ -1,14 +1,13 @@
 """Name the part of a value that cannot be pickled."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+from .. import reach
 from ..frameworks.base import RefusedError
-from ..preload import libraries
 
 Outside = Callable[[object], object]  # gives a reference for an object that is stored elsewhere, or None
 
@@ -70,23 +69,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, set | frozenset):
         yield from ((" (a member)", item) for item in value)
-    elif isinstance(value, MethodType):
-        yield from ((".__self__", value.__self__), (".__func__", value.__func__))
-    elif isinstance(value, functools.partial):
-        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
-    elif isinstance(value, FunctionType):
-        yield from _used_by(value)
+    elif isinstance(value, MethodType | functools.partial | FunctionType):
+        yield from reach.named_parts(value)
     yield from ((f".{name}", item) for name, item in dict(getattr(value, "__dict__", {})).items())
     for name in getattr(type(value), "__slots__", ()):
         yield f".{name}", getattr(value, name, None)
     yield ".__class__", type(value)
-
-
-def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            yield f" -> its variable {name}", cell.cell_contents
-    for name in sorted({name for code in libraries.nested_code(function.__code__) for name in code.co_names}):
-        if name in function.__globals__:
-            yield f" -> its global {name}", function.__globals__[name]
-    yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))

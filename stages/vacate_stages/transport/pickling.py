@@ -1,7 +1,6 @@
 """Pickle code by name where a worker can import it, and by value where it cannot."""
 
 import functools
-import hashlib
 import importlib
 import linecache
 import operator
@@ -13,13 +12,13 @@ import typing
 import uuid
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
 from cloudpickle import cloudpickle as reducers
 
-from .. import frameworks
+from .. import frameworks, reach
 from ..frameworks.base import RefusedError
 from ..preload import libraries
 from . import classes, exceptions, generators
@@ -93,7 +92,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _note_generators(self, function: FunctionType, used: dict[str, Any]) -> None:
         code = function.__code__
-        named = *used.items(), *zip(code.co_freevars, libraries.closure_values(function), strict=False)
+        named = *used.items(), *reach.closure_of(function).items()
         defaults = zip(
             reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
         )
@@ -132,14 +131,6 @@ class ResultPickler(Pickler):
             if (on_host := framework.to_host(obj)) is not NotImplemented:
                 return _same, (on_host,)
         return super().reducer_override(obj)
-
-
-def digest(value: Any) -> bytes:
-    """Equal for two values that a worker would get alike. It holds within one process only."""
-    hashed = hashlib.sha1(usedforsecurity=False)
-    sink: Any = SimpleNamespace(write=hashed.update)
-    Pickler(sink, lambda buffer: bool(sink.write(buffer.raw()))).dump(value)
-    return hashed.digest()
 
 
 def _lines_in_memory(filename: str) -> list[str] | None:

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..preload import libraries
+from ..preload import needs
 from . import classes, mappings, pickle_errors, pickling
 from .pickle_errors import Outside, TransportError
 
@@ -181,8 +181,8 @@ class Written(NamedTuple):
     pickler: pickling.Pickler
 
     def libraries(self, function: Any) -> frozenset[str] | None:
-        """What `libraries.needed_by` finds in the request."""
-        return libraries.needed_by([function, *self.pickler.definitions], self.pickler.by_name)
+        """What `needs.needed_by` finds in the request."""
+        return needs.needed_by([function, *self.pickler.definitions], self.pickler.by_name)
 
 
 def dump_request(
@@ -204,9 +204,9 @@ def dump_request(
 
 
 def dump_constant(value: Any, path: Path) -> frozenset[str] | None:
-    """Store a value that several requests refer to. Returns what `libraries.needed_by` finds in it."""
+    """Store a value that several requests refer to. Returns what `needs.needed_by` finds in it."""
     pickler, _ = _dump(value, path, pickling.Pickler)
-    return libraries.needed_by(pickler.definitions, pickler.by_name)
+    return needs.needed_by(pickler.definitions, pickler.by_name)
 
 
 def dump_result(value: Any, path: Path, *, temporary: bool) -> bytes | None:

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .. import reach
 from ..messages import Warned
 from ..preload import libraries
 from . import pickling
@@ -55,7 +56,7 @@ def _matcher(name: Name) -> Any:
 def _find(name: Name) -> Any:
     found: Any = sys.modules.get(name[0])
     for part in name[1].split("."):
-        found = libraries.vars_of(found).get(part)
+        found = reach.vars_of(found).get(part)
     return found if isinstance(found, type) and issubclass(found, Warning) else None
 
 

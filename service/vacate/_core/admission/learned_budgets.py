@@ -1,4 +1,4 @@
-"""gpu_memory="auto": the budget that one session gets, and what its ending teaches. docs/budgets.md has the rules."""
+"""gpu_memory="auto": the budget that one worker gets, and what its end teaches. docs/budgets.md has the rules."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import math
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.units import MiB
@@ -43,7 +44,7 @@ def lesson(peak: int, recent: Sequence[int], capped_at: int | None, outgrown: Se
 
 
 class Learner:
-    """For one session."""
+    """For one worker."""
 
     def __init__(self, spec: StageSpec, first: Request) -> None:
         self._spec, self._code = spec, first.code
@@ -59,20 +60,37 @@ class Learner:
     def variables(self, *, learned: bool) -> dict[str, str]:
         return {oom_detection.NOTE_FILE: self._note_file} | ({oom_detection.LEARNED: "1"} if learned else {})
 
-    def take_notes(self) -> list[str]:
-        notes = oom_detection.notes_in(self._note_file)
+    def record_peak(
+        self,
+        devices: Sequence[Device],
+        learned: Mapping[str, int],
+        peak: int | None,
+        *,
+        how: Literal["worked", "short", "failed"],
+        did_work: bool,
+        has_doubtful_children: bool,
+    ) -> Outgrown | None:
+        """Remember what a worker's end teaches. `learned` has its learned budgets; gives that, if it was too small."""
+        spec, notes = self._spec, oom_detection.notes_in(self._note_file)
         with contextlib.suppress(OSError):
             os.unlink(self._note_file)
-        return notes
+        if learned and (how == "short" or (how == "failed" and "out of memory" in notes)):
+            outgrown = Outgrown(min(learned.values()), peak)
+            if spec.kind == "warm" or self.grows_in_place:  # there may be no further try to learn from
+                self._learn(devices, max(peak or 0, outgrown.budget), {})
+            return outgrown if spec.repeatable else None
+        if how != "worked" or "failed" in notes:
+            # A child may have died of the budget without saying so.
+            for key, device in self._models(devices).items() if learned and has_doubtful_children else ():
+                peaks.change(key, spec.name, device.name, lambda _: [])
+        elif did_work and peak is not None:
+            self._learn(devices, peak, learned if spec.caps_frameworks and not self.grows_in_place else {})
+        return None
 
-    def learn(self, devices: Sequence[Device], peak: int, caps: Mapping[str, int]) -> None:
+    def _learn(self, devices: Sequence[Device], peak: int, caps: Mapping[str, int]) -> None:
         for key, device in self._models(devices).items():
             found = lesson(peak, self._basis[device.memory_id], caps.get(device.memory_id), self._spec.outgrown)
             self._add(key, device, min(found, capacity(device)))
-
-    def forget(self, devices: Sequence[Device]) -> None:
-        for key, device in self._models(devices).items():
-            peaks.change(key, self._spec.name, device.name, lambda _: [])
 
     def _add(self, key: str, device: Device, peak: int) -> None:
         peaks.change(key, self._spec.name, device.name, lambda old: [*_possible(old, device), peak][-RECENT:])

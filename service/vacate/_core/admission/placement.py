@@ -1,17 +1,14 @@
-"""Where a session runs: its devices, its lease on them, and the limits that keep it there."""
+"""Where a worker runs: its devices, its lease on them, and the limits that keep it there."""
 
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from vacate_monitors.drivers.readings import Device
-from vacate_monitors.escapes import EscapeWatch
-from vacate_monitors.inquiry import Inquiry
-from vacate_stages import probe
+from vacate_monitors.other_gpus import OtherGpus
 from vacate_stages.limits import environment
 from vacate_stages.limits.caps import Cap
-from vacate_stages.process.asking import Witnesses
+from vacate_stages.probe import ContextSizes
 
 from ..._errors import WorkspaceError
 from ..._leases import devices, runtime
@@ -79,30 +76,26 @@ class Placement:
             return environment.for_stage(base, environment.Limits(None if self.choice.problem else []))
         limits = environment.Limits(self.names)
         if self.caps(spec):
-            folder = _contexts_folder()
+            sizes = self.context_sizes()
             caps = {
-                name: Cap(self.budgets[device.memory_id], capacity(device), probe.known_context(folder, device.uuid))
+                name: Cap(self.budgets[device.memory_id], capacity(device), sizes.get(device.uuid))
                 for name, device in zip(self.names, self.devices, strict=True)
                 if device.memory_id in self.budgets
             }
-            limits = environment.Limits(self.names, caps, probe.context_command(folder))
+            limits = environment.Limits(self.names, caps, sizes.command())
         learning = self.learner.variables(learned=self.has_learned_budget) if self.learner else {}
         return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id} | learning
 
-    def watch_for_escapes(self, context: RunContext, root: int) -> EscapeWatch:
+    def watch_other_gpus(self, context: RunContext) -> OtherGpus:
         given = {uuid for device in self.devices for uuid in (device.uuid, device.memory_id)}
-        return EscapeWatch(context.driver, root, given, self.names, lambda uuid: self.siblings.on([uuid]) != [])
+        return OtherGpus(context.driver, given, self.names, lambda uuid: self.siblings.on([uuid]) != [])
 
-    def inquiry(self, context: RunContext, root: int) -> Inquiry:
-        return Inquiry(context.driver, Witnesses(_contexts_folder), root)
+    @staticmethod
+    def context_sizes() -> ContextSizes:
+        with contextlib.suppress(WorkspaceError):  # then each stage measures its context again
+            runtime.subfolder("contexts")
+        return ContextSizes(runtime.folder() / "contexts")
 
     def release(self, *, verified: bool = True) -> None:
         if self.lease:
             self.lease.release(verified=verified)
-
-
-def _contexts_folder() -> Path:
-    folder = runtime.folder() / "contexts"
-    with contextlib.suppress(WorkspaceError):  # then each stage measures its context again
-        runtime.subfolder(folder.name)
-    return folder

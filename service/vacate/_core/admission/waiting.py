@@ -13,7 +13,7 @@ from ..._leases.eviction import EvictionFiles
 from ..._leases.lease import Lease
 from ..._leases.records import LeaseRecord
 from ..._leases.table import UnknownError
-from ..running.verification import Baseline, await_release
+from ..running.verification import Verification, await_release
 from ..spec import RunContext
 from . import deadlocks
 
@@ -80,7 +80,7 @@ class _Abandoned:
 
     def __init__(self, lease: Lease, timeout: float, context: RunContext) -> None:
         self._lease, self._timeout, self._driver = lease, timeout, context.driver
-        self._found: dict[str, tuple[float, Baseline]] = {}
+        self._found: dict[str, tuple[float, Verification]] = {}
 
     def clear(self, records: Sequence[LeaseRecord]) -> bool:
         """Check each once, since the queue must be watched too. True if a lease went."""
@@ -90,14 +90,13 @@ class _Abandoned:
             if (record.alive and record.dead_for < patience) or not self._lease.record.wanted.keys() & record.devices:
                 continue
             if record.id not in self._found:
-                self._found[record.id] = time.monotonic(), Baseline.restore(self._driver, record.baselines, None)
-            since, baseline = self._found[record.id]
-            judgement = await_release(baseline, timeout=0)
+                self._found[record.id] = time.monotonic(), Verification.restore(self._driver, record.baselines, None)
+            since, verification = self._found[record.id]
+            judgement = await_release(verification, timeout=0)
             if not (judgement.clear or judgement.final):
                 if time.monotonic() - since < ((record.release_timeout or 0) if record.alive else self._timeout):
                     continue
                 log.warning("vacate: gave up waiting for %s: %s", record.describe(), judgement.evidence)
-                baseline.remember_leftovers()
             if record.alive:
                 EvictionFiles(self._lease.table.root, record.id).leave_verdict(judgement)
             else:

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -12,21 +14,22 @@ from typing import Any
 from vacate_monitors.verdict import Judgement, Verdict
 
 from ..._errors import StageError, VacateError
-from ..._leases import devices
+from ..._leases import devices, history
 from ..._report import Report, Seconds, Status
 from .. import direct, request
 from ..admission.deadlocks import DeadlockGuard
 from ..cancel import Cancel
 from ..gate import Destination, Gate, Outcome
 from ..request import Request
-from ..running import diagnosis, lifecycle
-from ..running.worker_exit import WorkerExit, worst_of
+from ..running import diagnosis
 from ..spec import RunContext, StageSpec
+from ..worker_exit import WorkerExit, worst_of
 from .item_queue import POLL_SECONDS, Item, ItemQueue
 from .progress import Progress
 from .results import Results
-from .workers import Workers
+from .workers import Workers, report_of
 
+_ENDLESS = (itertools.repeat, itertools.count, itertools.cycle)
 _NO_WORKER = Judgement(Verdict.NO_GPU, "no GPU was used or checked, since there were no items")
 
 
@@ -43,7 +46,7 @@ def call(
     kwargs: Mapping[str, Any],
     options: MapOptions,
     context: RunContext,
-) -> direct.Finished:
+) -> Outcome:
     """A map that is called directly."""
     home = direct.new_home(spec)
     with contextlib.closing(direct.new_scratch(spec)) as scratch:
@@ -51,7 +54,7 @@ def call(
         context = dataclasses.replace(context, on_queued=scratch.guard)
         with context.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
             outcome = Run(spec, first, options, results, direct.SaveWithheld(home), context).take(iterables)
-        return direct.Finished.of(outcome)
+        return outcome.opened()
 
 
 def loading(spec: StageSpec, kwargs: Mapping[str, Any]) -> request.Call:
@@ -88,7 +91,7 @@ class Run:
         pin = DeadlockGuard(self._workers.leases)
         try:
             self._progress.total = next((len(one) for one in iterables if isinstance(one, Sized)), None)
-            self._feed(zip(*iterables, strict=False))
+            self._feed(_side_by_side(self._spec, iterables))
             pin.close()
             self._items.close()
             for thread in self._workers.threads:
@@ -117,11 +120,6 @@ class Run:
             finally:
                 signals.lets_signals_through = False
             if item is None:
-                if index < (self._progress.total or 0):
-                    raise ValueError(
-                        f"the map of {self._spec.who} was given {self._progress.total} items, and an iterator that "
-                        f"ended after {index}. Make them equally long."
-                    )
                 self._progress.total, self._read_all = index, True
                 return
             if self._results.recall(index, item):
@@ -165,14 +163,14 @@ class Run:
             )
         except OSError as cause:
             sealed, error = None, diagnosis.of_system(spec, "finished, but its outputs could not be stored", cause)
-        outcome = lifecycle.through_gate(self._gate, dataclasses.replace(ending, sealed=sealed, error=error))
+        outcome = self._gate.decide(dataclasses.replace(ending, sealed=sealed, error=error))
         if workers.failed_item is not None and not isinstance(error, VacateError):
             text = f"{outcome.report.error} (item {workers.failed_item})"
             outcome = dataclasses.replace(outcome, report=dataclasses.replace(outcome.report, error=text))
         withheld = outcome.report.status is Status.WITHHELD
-        each = [Outcome(lifecycle.report_of(one, withheld), timeline=one.timeline) for one in workers.endings]
+        each = [dataclasses.replace(one, report=report_of(one, withheld)) for one in workers.endings]
         for one in each:
-            lifecycle.announce(one.report)
+            history.add(one.report)
         return dataclasses.replace(outcome, workers=each, timeline=None)
 
     def _together(self) -> WorkerExit:
@@ -200,6 +198,24 @@ class Run:
             calls=self._items.finished + self._unsent + self._progress.reused,
         )
         return dataclasses.replace(ending, report=report)
+
+
+def _side_by_side(spec: StageSpec, iterables: Sequence[Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
+    """The items, or an error if one iterable ends before another. One that repeats for ever fits any length."""
+    end = object()
+    iterators = [iter(one) for one in iterables]
+    finite = [at for at, one in enumerate(iterators) if not isinstance(one, _ENDLESS) or operator.length_hint(one)]
+    for index in itertools.count():
+        item = tuple(next(one, end) for one in iterators)
+        if not any(one is end for one in item):
+            yield item
+        elif all(item[at] is end for at in finite):
+            return
+        else:
+            raise ValueError(
+                f"the map of {spec.who} was given an iterable that ended after {index} items, and another that has "
+                "more. Make them equally long, or put what every item shares in kwargs."
+            )
 
 
 def _one_for_each_gpu(spec: StageSpec, context: RunContext) -> int:

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from vacate_monitors.baseline import DeviceBaseline
-from vacate_stages.messages import VALUE_FILE
+from vacate_stages.messages import VALUE_FILE, Sealed
 from vacate_stages.process.descriptors import Private
 from vacate_stages.transport import failures, spool, values
 
-from ..gate import Sealed
-from ..running.worker_exit import WorkerExit
+from ..worker_exit import WorkerExit
 
 
 class Results:

@@ -8,23 +8,33 @@ import shutil
 import threading
 from pathlib import Path
 
-from vacate_stages.messages import Job
+from vacate_stages.messages import Job, Sealed
 from vacate_stages.transport import exceptions, values
 
 from ..._errors import VacateError
-from ..._events import EventKind
+from ..._report import Report, Status
 from ..cancel import Level, NotStarted
-from ..gate import Gate, Sealed
+from ..gate import Gate, summary
 from ..request import Request
-from ..running import diagnosis, lifecycle
-from ..running.worker_exit import WorkerExit
+from ..running import diagnosis
+from ..running.retry_loop import RetryLoop
 from ..running.worker_run import WorkerRun
-from ..spec import Outgrown, RunContext, StageSpec
+from ..spec import RunContext, StageSpec
+from ..worker_exit import WorkerExit
 from .item_queue import Item, ItemQueue
 from .results import Results
 
 
+def report_of(ended: WorkerExit, withheld: bool = False) -> Report:
+    """For one of a map's workers, which has no gate of its own."""
+    if ended.error is None:
+        return dataclasses.replace(ended.report, status=Status.WITHHELD) if withheld else ended.report
+    return dataclasses.replace(ended.report, status=Status.FAILED, error=summary(ended.error))
+
+
 class Workers:
+    """What the threads have in common."""
+
     def __init__(
         self,
         spec: StageSpec,
@@ -35,44 +45,48 @@ class Workers:
         return_exceptions: bool,
         keep_going: bool,
     ) -> None:
+        self.spec, self.items, self.results, self.gate, self.context = spec, items, results, gate, context
         self.threads: list[threading.Thread] = []
         self.endings: list[WorkerExit] = []
         self.leases: set[str] = set()
         self.failure: BaseException | None = None  # the first, which stops the map
         self.failed_item: int | None = None
         self.failed_items = 0
-        self._spec, self._items, self._results, self._gate, self._context = spec, items, results, gate, context
-        self._return_exceptions, self._goes_on = return_exceptions, return_exceptions or keep_going
+        self.return_exceptions, self.goes_on = return_exceptions, return_exceptions or keep_going
+        self.numbers = itertools.count()
+        self.running: set[int] = set()  # of the threads, by their places in `threads`
+        self.queued: set[int] = set()
+        self.may_measure = spec.options.learns_budget
+        self.lock = threading.Lock()
         self._passed_over: list[tuple[BaseException, int]] = []
         self._variables = contextvars.copy_context()
-        self._numbers = itertools.count()
-        self._running: set[int] = set()  # of the threads, by their numbers
-        self._queued: set[int] = set()
-        self._may_measure = spec.options.learns_budget
-        self._lock = threading.Lock()
+
+    @property
+    def stopped(self) -> bool:
+        return self.context.cancel.level >= Level.STOP
 
     def add(self, request: Request) -> None:
-        work = [self._keep_one_at_work, len(self.threads), request]
-        thread = threading.Thread(target=self._variables.copy().run, args=work, name=f"vacate-{self._spec.name}")
+        work = [_Seat(self, len(self.threads), request).keep_filled]
+        thread = threading.Thread(target=self._variables.copy().run, args=work, name=f"vacate-{self.spec.name}")
         thread.start()
         self.threads.append(thread)
 
     def stop(self, failure: BaseException | None, item: int | None = None) -> None:
-        with self._lock:
-            if self.failure is None and self._context.cancel.level < Level.STOP:
+        with self.lock:
+            if self.failure is None and not self.stopped:
                 self.failure, self.failed_item = failure, item
-            self._context.cancel.raise_to(Level.STOP)
+            self.context.cancel.raise_to(Level.STOP)
 
     def fail_item(self, index: int, error: BaseException) -> None:
         if f"item {index} of" not in str(error.args[:1]):
-            exceptions.add_note(error, f"vacate: this was raised by {dataclasses.replace(self._spec, item=index).who}.")
-        if not self._goes_on:
+            exceptions.add_note(error, f"vacate: this was raised by {dataclasses.replace(self.spec, item=index).who}.")
+        if not self.goes_on:
             return self.stop(error, index)
-        if self._return_exceptions:
-            self._results.place_error(index, error)
+        if self.return_exceptions:
+            self.results.place_error(index, error)
         elif not self._passed_over:
             self._passed_over.append((error, index))
-        with self._lock:
+        with self.lock:
             self.failed_items += 1
 
     def settle(self) -> None:
@@ -80,169 +94,147 @@ class Workers:
         if self._passed_over and self.failure is None:
             self.failure, self.failed_item = self._passed_over[0]
 
-    def _keep_one_at_work(self, place: int, request: Request) -> None:
+
+class _Seat:
+    """One thread's part: a retry loop whose work is whatever items are left."""
+
+    def __init__(self, workers: Workers, place: int, request: Request) -> None:
+        self._all, self._place, self._request = workers, place, request
+        context = dataclasses.replace(
+            workers.context, on_queued=self._give_up_if_not_needed, optional=self._is_optional
+        )
+        self._loop = RetryLoop(workers.spec, workers.gate, context)
+        self._in_hand: collections.deque[Item] = collections.deque()
+        self._kept: Item | None = None  # it has passed a learned budget, so no other worker should take it
+        self._spool: int | None = None
+        self._number, self._lease = 0, ""  # of its worker
+
+    def keep_filled(self) -> None:
+        workers = self._all
         try:
-            spool: int | None = None
-            retries, dead_workers = self._spec.options.retries, 0
-            kept: Item | None = None  # it has passed a learned budget, so no other worker should take it
-            outgrown: tuple[Outgrown, ...] = ()
-            while kept or self._items.wait_for_work():
-                spec = dataclasses.replace(self._spec, outgrown=outgrown)
-                if not (session := self._open(place, spec, request, needed=kept is not None)):
-                    break
-                worker = next(self._numbers)
-                in_hand: collections.deque[Item] = collections.deque()
-                try:
-                    spool = self._results.new_spool() if spool is None else spool
-                    self._serve(session, worker, spool, request, in_hand, kept)
-                except BaseException as error:
-                    self._stop_for(error)
-                ending = self._close(place, session)
-                if kept and not (in_hand or ending.report.calls):  # it was never sent
-                    self._items.put_back(collections.deque([kept]))
-                # An item starts again from the learned budget, unless it is the one that this worker was enlarged for.
-                outgrown = (*(() if ending.report.calls else outgrown), ending.outgrown) if ending.outgrown else ()
-                item = in_hand.popleft() if in_hand and not ending.while_idle else None
-                dead_workers = dead_workers + 1 if ending.while_idle and not ending.report.calls else 0
-                blameless = ending.error is None or (ending.while_idle and dead_workers < lifecycle.MOST_DEAD_WORKERS)
-                stopped = self._context.cancel.level >= Level.STOP
-                self._results.worker_ended(worker, ending, spoiled=not (item or blameless or stopped))
-                if item and spool is not None:
-                    self._settle(spec, item, ending, worker, spool, request, in_hand)
-                elif not blameless:  # it failed in loading, which a retry may cure, or in closing its items' files
-                    left = None if ending.report.calls else self._another_try(spec, retries, ending)
-                    if left is None:
-                        self.stop(ending.error)
-                    retries = left or 0
-                if not self._gate.lets_through(ending.judgement):
-                    self.stop(None)
-                kept = in_hand.popleft() if item and in_hand and in_hand[0].index == item.index and outgrown else None
-                self._items.put_back(in_hand)
+            self._loop.run(self._prepare, self._serve, self._again)
+            if self._loop.refusal or (self._place in workers.queued and workers.context.cancel.level):
+                workers.stop(self._loop.refusal)
+        except BaseException as error:
+            self._stop_for(error)
+        finally:
+            self._leave()
+
+    def _stop_for(self, error: BaseException) -> None:
+        if isinstance(error, OSError) and not isinstance(error, VacateError):
+            error = diagnosis.of_system(self._all.spec, "was ended", error)
+        self._all.stop(error)
+
+    def _prepare(self) -> Request | None:
+        if not (self._kept or self._all.items.wait_for_work()):
+            return None
+        self._loop.spec = dataclasses.replace(self._all.spec, outgrown=self._loop.spec.outgrown)
+        with self._all.lock:
+            self._all.queued.add(self._place)
+        return self._request
+
+    def _give_up_if_not_needed(self) -> None:
+        self._all.context.on_queued()
+        if self._all.items.complete and not (self._all.items or self._kept):
+            raise NotStarted
+
+    def _is_optional(self) -> bool:
+        with self._all.lock:
+            return not self._kept and (bool(self._all.running) or self._place != min(self._all.queued))
+
+    def _leave(self) -> None:
+        with self._all.lock:
+            self._all.queued.discard(self._place)
+            self._all.running.discard(self._place)
+            self._all.leases.discard(self._lease)
+
+    def _serve(self, worker: WorkerRun) -> None:
+        workers = self._all
+        workers.context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
+        with workers.lock:
+            self._number, self._lease = next(workers.numbers), worker.lease_id
+            workers.queued.discard(self._place)
+            workers.running.add(self._place)
+            workers.leases.add(worker.lease_id)
+        try:
+            self._spool = workers.results.new_spool() if self._spool is None else self._spool
+            workers.results.worker_started(self._number, worker.baselines())
+            if worker.submit(self._request.as_loading_job()) is not None:
+                self._give_items(worker, str(workers.results.spool_path(self._spool)))
         except BaseException as error:
             self._stop_for(error)
 
-    def _stop_for(self, error: BaseException) -> None:
-        self.stop(
-            diagnosis.of_system(self._spec, "was ended", error)
-            if isinstance(error, OSError) and not isinstance(error, VacateError)
-            else error
-        )
-
-    def _open(self, place: int, spec: StageSpec, request: Request, *, needed: bool) -> WorkerRun | None:
-        def give_up_if_not_needed() -> None:
-            self._context.on_queued()
-            if self._items.complete and not (self._items or needed):
-                raise NotStarted
-
-        def optional() -> bool:
-            with self._lock:
-                return not needed and (bool(self._running) or place != min(self._queued))
-
-        with self._lock:
-            self._queued.add(place)
-        session = None
-        try:
-            context = dataclasses.replace(self._context, on_queued=give_up_if_not_needed, optional=optional)
-            session = WorkerRun.open(spec, request, context)
-            self._context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
-        except NotStarted:
-            if self._context.cancel.level:
-                self.stop(None)
-        except (VacateError, OSError) as cause:
-            self.stop(diagnosis.of_refusal(self._spec, cause))
-        finally:
-            with self._lock:
-                self._queued.discard(place)
-                if session:
-                    self._running.add(place)
-                    self.leases.add(session.lease_id)
-        return session
-
-    def _serve(
-        self,
-        session: WorkerRun,
-        worker: int,
-        spool: int,
-        request: Request,
-        in_hand: collections.deque[Item],
-        first: Item | None,
-    ) -> None:
-        self._results.worker_started(worker, session.baselines())
-        if not session.submit(request.as_loading_job()):
-            return
-        result, files, ends = str(self._results.spool_path(spool)), request.output_dir, not self._goes_on
-        checkpoints = request.checkpoint_dir
-        while first or in_hand or (self._items.wait_for_work(session.stays) and not session.is_over()):
-            while item := first or self._items.take(len(in_hand)):
-                first = None
+    def _give_items(self, worker: WorkerRun, spool: str) -> None:
+        workers, in_hand, request = self._all, self._in_hand, self._request
+        files, checkpoints, ends = request.output_dir, request.checkpoint_dir, not workers.goes_on
+        while self._kept or in_hand or (workers.items.wait_for_work(worker.stays) and not worker.is_over()):
+            while item := self._kept or workers.items.take(len(in_hand)):
+                self._kept = None
                 in_hand.append(item)
-                checkpoint = f"{checkpoints}/{self._results.checkpoint_name(item.index)}"
-                session.send(
-                    Job(item.request, "spool", result, f"{files}/{item.index}", False, ends, True, checkpoint),
-                    item.index,
-                )
+                checkpoint = f"{checkpoints}/{workers.results.checkpoint_name(item.index)}"
+                job = Job(item.request, "spool", spool, f"{files}/{item.index}", False, ends, True, checkpoint)
+                worker.send(job, item.index)
             if not in_hand:
                 continue
-            if (answer := session.collect()) is None:
+            if (answer := worker.collect()) is None:
                 return
-            self._finish(in_hand.popleft(), answer, worker, spool, session.last_job_seconds)
-            if self._may_measure and self._queued and not in_hand and session.has_measured:
-                self._may_measure = False  # its end teaches the budget, with which the workers that wait can share
+            self._finish(in_hand.popleft(), answer, worker.last_job_seconds)
+            if workers.may_measure and workers.queued and not in_hand and worker.has_measured:
+                workers.may_measure = False  # its end teaches the budget, with which the workers that wait can share
                 return
 
-    def _close(self, place: int, session: WorkerRun) -> WorkerExit:
-        try:
-            ending = session.close()
-        finally:
-            with self._lock:
-                self._running.discard(place)
-                self.leases.discard(session.lease_id)
-        self.endings.append(ending)
-        if ending.judgement.clear:
-            self._context.emit(EventKind.VERIFIED, ending.report.evidence)
-        return ending
+    def _again(self, ended: WorkerExit) -> bool:
+        workers, loop, in_hand = self._all, self._loop, self._in_hand
+        self._leave()
+        workers.endings.append(ended)
+        if self._kept:  # it was never sent
+            in_hand.append(self._kept)
+        item = in_hand.popleft() if in_hand and not (ended.while_idle or self._kept) else None
+        # An item starts again from the learned budget, unless it is the one that this worker was enlarged for.
+        outgrown = loop.spec.outgrown if ended.outgrown and not ended.report.calls else ()
+        loop.spec = dataclasses.replace(loop.spec, outgrown=outgrown)
+        blameless = bool(item) or ended.error is None or workers.stopped
+        # It failed in loading, which a retry may cure, or in closing its items' files.
+        curable = not blameless and (ended.while_idle or not ended.report.calls) and loop.again(ended)
+        workers.results.worker_ended(self._number, ended, spoiled=not (blameless or (curable and ended.while_idle)))
+        self._kept = None
+        if item and self._is_tried_again(item, ended):
+            self._kept = in_hand.popleft() if ended.outgrown else None
+        if not (blameless or curable):
+            workers.stop(ended.error)
+        if not workers.gate.lets_through(ended.judgement):
+            workers.stop(None)
+        if loop.spec.options != workers.spec.options and ended.fallback:  # that holds for all later workers
+            workers.spec = dataclasses.replace(loop.spec, item=None, outgrown=())
+        workers.items.put_back(in_hand)
+        in_hand.clear()
+        return True
 
-    def _settle(
-        self,
-        spec: StageSpec,
-        item: Item,
-        ending: WorkerExit,
-        worker: int,
-        spool: int,
-        request: Request,
-        again: collections.deque[Item],
-    ) -> None:
-        """Decide what becomes of the item that a worker ended with."""
-        if ending.sealed:
-            self._finish(item, ending.sealed, worker, spool, None)
-        elif self._context.cancel.level >= Level.STOP or ending.error is None:
-            again.appendleft(item)
-        elif (left := self._another_try(dataclasses.replace(spec, item=item.index), item.retries, ending)) is None:
-            if self._return_exceptions and isinstance(ending.error, VacateError) and ending.error.report is None:
-                ending.error.report = lifecycle.report_of(ending)
-            self._finish(item, ending.error, worker, spool, None)
-        else:
-            shutil.rmtree(request.output_dir / str(item.index), ignore_errors=True)
-            again.appendleft(dataclasses.replace(item, retries=left))
+    def _is_tried_again(self, item: Item, ended: WorkerExit) -> bool:
+        """Decide what becomes of the item that a worker ended with. Each item has retries of its own."""
+        loop, error = self._loop, ended.error
+        if ended.sealed:
+            self._finish(item, ended.sealed, None)
+            return False
+        if error and not self._all.stopped:
+            loop.spec, left, loop.retries = dataclasses.replace(loop.spec, item=item.index), loop.retries, item.retries
+            again, item.retries, loop.retries = loop.again(ended), loop.retries, left
+            if not again:
+                if self._all.return_exceptions and isinstance(error, VacateError) and error.report is None:
+                    error.report = report_of(ended)
+                self._finish(item, error, None)
+                return False
+            shutil.rmtree(self._request.output_dir / str(item.index), ignore_errors=True)
+        self._in_hand.appendleft(item)
+        return True
 
-    def _another_try(self, spec: StageSpec, retries: int, ending: WorkerExit) -> int | None:
-        """The retries left, if there is to be another try. What it changes in the spec holds for all later workers."""
-        if not self._gate.lets_through(ending.judgement) or self._context.cancel.level >= Level.STOP:
-            return None
-        if (again := lifecycle.another_try(spec, retries, ending, self._context)) is None:
-            return None
-        self._spec = dataclasses.replace(again[0], item=None, outgrown=())
-        return again[1]
-
-    def _finish(
-        self, item: Item, answer: Sealed | BaseException, worker: int, spool: int, seconds: float | None
-    ) -> None:
+    def _finish(self, item: Item, answer: Sealed | BaseException, seconds: float | None) -> None:
         if isinstance(item.request, str):
             values.remove(Path(item.request))
         if isinstance(answer, Sealed):
-            assert answer.location
-            self._results.item_done(item.index, worker, spool, answer.location)
+            assert answer.location and self._spool is not None
+            self._all.results.item_done(item.index, self._number, self._spool, answer.location)
         else:
-            self.fail_item(item.index, answer)
-        if isinstance(answer, Sealed) or self._goes_on:
-            self._items.finish(seconds)
+            self._all.fail_item(item.index, answer)
+        if isinstance(answer, Sealed) or self._all.goes_on:
+            self._all.items.finish(seconds)

@@ -1,17 +1,12 @@
-"""Keep a stage's peak on each GPU, and say when it has passed its budget. A rise that may be a stranger's never has."""
+"""Keep a stage's peak on each GPU, and say when it has passed its budget. Memory that may be another's never has."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from vacate_monitors.sampler import Sampler
-from vacate_monitors.verdict import TOLERANCE
+from vacate_monitors.samples import TOLERANCE, Count
 from vacate_monitors.watch import DeviceWatch
 
 from ..._leases.lease import Siblings
-from .siblings_word import MOST_UNCOUNTED
-
-_ASKING_SHARE = 0.1  # of the time
 
 
 @dataclass(frozen=True)
@@ -25,59 +20,61 @@ class Breach:
 
 
 class GpuBudgets:
-    def __init__(self, budgets: Mapping[str, int], siblings: Siblings, sampler: Sampler) -> None:
-        self._budgets, self._siblings, self._sampler = budgets, siblings, sampler
-        self._exact: dict[str, int] = {}
-        self._rises: dict[str, int] = {}
-        self._shared: set[str] = set()  # devices whose rise is known to be partly another's
-        self._asked: dict[str, tuple[float, int]] = {}  # when to ask again at the earliest, and the rise last time
+    def __init__(self, budgets: Mapping[str, int], siblings: Siblings, devices: int) -> None:
+        self._budgets, self._siblings = budgets, siblings
+        # A context shows in /proc, but its device does not. So only with one device must a candidate there be ours.
+        self._trusts_candidates = devices == 1
+        self._peaks: dict[str, int] = {}  # the most that it has held for certain, without managed memory
+        self._most_processes: dict[str, int] = {}
+        self._shared: set[str] = set()  # devices whose rise may be partly a sibling's
 
-    def review(self, watch: DeviceWatch, *, urgent: bool) -> Breach | None:
-        uuid, use, basis = watch.uuid, watch.use, ""
-        if use is None or (watch.estimated and not watch.facts.may_use_gpu):
+    def review(self, watch: DeviceWatch, count: Count | None = None) -> Breach | None:
+        uuid, account, entries = watch.uuid, watch.account, watch.account.entries
+        use, basis = max(entries.peak, entries.least() if self._trusts_candidates else 0), ""
+        if account.rise and self._is_ours_alone(watch):
+            use, basis = (
+                max(use, account.rise - account.managed),
+                "the rise of a device that takes one process at a time",
+            )
+        elif count and count.size > use:
+            use, basis = count.size, "by its own count"
+        if (account.rise or count) and uuid not in self._shared and self._siblings.on([uuid]) != []:
+            self._shared.add(uuid)  # unknown is not none
+        peak = self._peaks[uuid] = max(self._peaks.get(uuid, 0), use)
+        processes = len(entries.likely_ours()) or len(account.unsized.running)
+        self._most_processes[uuid] = max(self._most_processes.get(uuid, 0), processes)
+        if not (budget := self._budgets.get(uuid)) or peak <= budget:
             return None
-        peaks, budget = self._rises if watch.estimated else self._exact, self._budgets.get(uuid)
-        peaks[uuid] = max(peaks.get(uuid, 0), use)
-        if watch.estimated and watch.exclusive:
-            basis = "the rise of a device that takes one process at a time"
-        elif watch.estimated:
-            use, basis = self._by_its_word(watch, use, budget, urgent), "by its own count"
-        if not budget or use <= budget:
-            return None
-        count = watch.process_count or len(watch.tracker.unplaced.with_context) or len(self._sampler.tree)
-        return Breach("gpu_memory", budget, use, count, watch.facts.label, basis)
+        return Breach("gpu_memory", budget, peak, processes or self._most_processes[uuid] or 1, account.label, basis)
 
-    def _by_its_word(self, watch: DeviceWatch, rise: int, budget: int | None, urgent: bool) -> int:
-        """The stage's processes are asked when it may be over its budget, or a sibling waits for its verdict."""
-        siblings, began = self._siblings.on([watch.uuid]), time.monotonic()
-        if siblings != []:  # unknown is not none
-            self._shared.add(watch.uuid)
-        earliest, last_rise = self._asked.get(watch.uuid, (0.0, 0))
-        over = budget is not None and rise > budget
-        due = began >= earliest or (urgent and over and (watch.said or 0) + rise - last_rise > (budget or 0))
-        wanted = over or any(one.state == "verifying" for one in siblings or ())
-        if wanted and due and watch.said_at_level != watch.last.reading.used:
-            self._sampler.inquiry.tally(watch, self._sampler.tree)
-            self._asked[watch.uuid] = began + (time.monotonic() - began) / _ASKING_SHARE, rise
-            if watch.said and rise - watch.said > MOST_UNCOUNTED:
-                self._shared.add(watch.uuid)
-        return watch.said or 0
+    @staticmethod
+    def _is_ours_alone(watch: DeviceWatch) -> bool:
+        """In exclusive mode, no other CUDA process can be on a device while one of ours has a context there."""
+        device, unsized = watch.device, watch.account.unsized
+        has_context = any(unsized.pids[pid] for pid in unsized.running)
+        return bool(device and device.exclusive and has_context and len(watch.reading.compute) <= 1)
+
+    def most_processes(self, watch: DeviceWatch) -> int | None:
+        return self._most_processes.get(watch.uuid) or None
 
     def peak_on(self, watch: DeviceWatch) -> int | None:
-        found = watch.tracker.unplaced.found_peak
-        if watch.facts.sized or (found and watch.attributed):
-            return max(found, self._exact.get(watch.uuid, 0)) or None
-        if watch.facts.loaded_cuda is False and not watch.facts.listed:
-            return 0
-        if watch.use is None:
+        account, debts = watch.account, watch.account.debts
+        known = max(self._peaks.get(watch.uuid, 0), account.entries.peak, account.peak_with_managed)
+        if not (account.was_unsized or account.unsized.pids):
+            return None if (account.entries.candidates or account.error) and not known else known
+        if debts is None or debts.stranger_at is not None or watch.uuid in self._shared:
             return None
-        if not watch.estimated:
-            return self._exact.get(watch.uuid)
-        return None if watch.uuid in self._shared or watch.tracker.saw_strangers else self._rises.get(watch.uuid)
+        return (
+            known + account.unsized.highest_rise if account.entries.peak else max(known, account.unsized.highest_rise)
+        )
 
     def unenforced(self, watches: Sequence[DeviceWatch]) -> list[DeviceWatch]:
         """The devices on which the stage may have passed its budget unnoticed."""
-        guessed = (watch for watch in watches if self._rises.get(watch.uuid, 0) > TOLERANCE and watch.estimated)
         return [
-            watch for watch in guessed if watch.uuid in self._budgets and not (watch.exclusive or watch.facts.sized)
+            watch
+            for watch in watches
+            if watch.uuid in self._budgets
+            and (watch.account.was_unsized or watch.account.unsized.pids)
+            and watch.account.unsized.highest_rise > TOLERANCE
+            and not (watch.device and watch.device.exclusive)
         ]

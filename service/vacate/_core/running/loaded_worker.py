@@ -9,42 +9,37 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vacate_stages.messages import VALUE_FILE, Job
+from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job, Sealed
 from vacate_stages.transport import values
 
 from ..._report import Report
 from .. import direct, request
 from ..admission import deadlocks
 from ..cancel import Cancel
-from ..gate import Gate, Outcome, Sealed
+from ..gate import Gate, Outcome
 from ..request import Call, Request
 from ..spec import RunContext, StageSpec
-from .lifecycle import RetryLoop
+from ..worker_exit import WorkerExit
+from .retry_loop import RetryLoop
 from .worker_run import WorkerRun
 
 _POLL_SECONDS = 0.05
 
 
 class LoadedWorker:
-    """Every method but `turn` is for the thread whose turn it is. Call `close` in the end."""
+    """Every method but `turn` and `current_call` is for the thread whose turn it is. Call `close` in the end."""
 
-    def __init__(self, spec: StageSpec, on_unattended_end: Callable[[Outcome], None]) -> None:
+    def __init__(self, spec: StageSpec, on_unattended_end: Callable[[Outcome], None] = lambda outcome: None) -> None:
         """If the worker ends between calls, a thread of ours verifies it and calls `on_unattended_end`."""
         self.spec, self.home, self.pid = spec, direct.new_home(spec), os.getpid()
-        self.session: WorkerRun | None = None
-        self.closed = False
-        self.classes: dict[type, bytes] = {}  # digests of those that came to its worker by value, in arguments
+        self.outcome: Outcome | None = None  # once it is closed
         self._scratch = direct.new_scratch(spec)
         self._arguments, self._value = self._scratch.path / "arguments", self._scratch.path / VALUE_FILE
         self._checkpoint = f"{self._scratch.path}/checkpoint"
         self._cancel, self._lock = Cancel(), threading.RLock()
         self._on_unattended_end = on_unattended_end
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        """Forget the workers that have ended."""
         context = RunContext(cancel=self._cancel, on_queued=self._scratch.guard)
-        self.tries = RetryLoop(self.spec, direct.SaveWithheld(self.home), context)
+        self.loop = RetryLoop(spec, Gate(spec.options, direct.SaveWithheld(self.home)), context)
 
     @contextlib.contextmanager
     def turn(self, cancel: Cancel) -> Iterator[None]:
@@ -61,31 +56,55 @@ class LoadedWorker:
     @property
     def may_wait_for_us(self) -> bool:
         """Whether another thread is queueing for its worker, perhaps behind a session that this one has open."""
-        return self.session is None and self.current_call() is not None and bool(deadlocks.pinned())
+        return self.loop.worker is None and self.current_call() is not None and bool(deadlocks.pinned())
 
     def current_call(self) -> Cancel | None:
-        """What would cancel the call that is running now. Any thread may ask."""
+        """What would cancel the call that is running now."""
         return self._cancel.outer
 
-    def load(self, call: Call, output_dir: Path, libraries: frozenset[str] | None = frozenset()) -> bool:
-        """Start a worker that keeps the value of `call`. If that fails, `tries.outcome` says why."""
-        first = Request.write(self.spec, call, self._scratch.path, output_dir, temporary=True)
-        first = dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries))
-        try:
-            while session := self.tries.open(first):
-                self.session = session
-                if session.submit(first.as_loading_job()):
-                    threading.Thread(target=self._attend, args=[session], name="vacate-resident", daemon=True).start()
-                    return True
-                self.end()
-                if not self.tries.again():
-                    break
-            return False
-        finally:
-            values.remove(self._scratch.path / "request")
+    def run(
+        self,
+        load: Call,
+        output_dir: Path | str,
+        libraries: Callable[[], frozenset[str] | None] = frozenset,
+        job: Job | None = None,
+        again: Callable[[WorkerExit], bool] | None = None,
+    ) -> Sealed | BaseException | None:
+        """Have a worker that keeps the value of `load` answer the `job`. None if none stays: `close` says why."""
+        loading: list[Job] = []
 
-    def write(self, call: Call, called: Any = None) -> values.Written:
-        return request.write(self.spec, call, self._arguments, borrow=True, called=called)
+        def prepare() -> Request:
+            values.remove(self._scratch.path / REQUEST_FILE)
+            first = Request.write(self.spec, load, self._scratch.path, Path(output_dir), temporary=True)
+            loading[:] = [first.as_loading_job()]
+            return self.loop.cleared(
+                dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries()))
+            )
+
+        def work(worker: WorkerRun) -> Sealed | BaseException | None:
+            if loading:
+                loaded = worker.submit(loading.pop())
+                values.remove(self._scratch.path / REQUEST_FILE)
+                if loaded is not None:
+                    threading.Thread(target=self._attend, args=[worker], name="vacate-loaded", daemon=True).start()
+                if loaded is None or job is None:
+                    return loaded
+            return job and worker.submit(job)
+
+        answer = self.loop.run(prepare, work, again)
+        self.loop.retries = self.spec.options.retries
+        return answer
+
+    @contextlib.contextmanager
+    def arguments(self, call: Call, called: Any) -> Iterator[values.Written]:
+        written = request.write(self.spec, call, self._arguments, borrow=True, called=called)
+        try:
+            yield written
+        finally:
+            if isinstance(written.request, str):
+                values.remove(self._arguments)
+            if self.spec.kind == "warm" and os.access(self._checkpoint, os.F_OK):
+                shutil.rmtree(self._checkpoint, ignore_errors=True)
 
     def job(self, written: values.Written, output_dir: str, *, own_output: bool) -> Job:
         return Job(
@@ -99,37 +118,27 @@ class LoadedWorker:
 
     def open_early(self, sealed: Sealed, report: Report) -> Any:
         try:
-            return Gate.let_through_early(sealed).open(report)
+            return Gate.let_through_early(sealed, report).read()
         finally:
             if sealed.inline is None:
                 values.remove(self._value)
 
-    def forget(self, written: values.Written) -> None:
-        if isinstance(written.request, str):
-            values.remove(self._arguments)
-        if self.spec.kind == "warm" and os.access(self._checkpoint, os.F_OK):
-            shutil.rmtree(self._checkpoint, ignore_errors=True)
+    def close(self, tell: Callable[[Outcome], None] = lambda outcome: None) -> Outcome:
+        """End the worker, verify it, and read the value that it ended with, if any. `tell` hears of that first."""
+        if self.outcome:
+            return self.outcome
+        with contextlib.closing(self._scratch):
+            self.loop.end()
+            tell(outcome := self.loop.outcome().opened())
+            self.outcome = outcome  # only now, so that its successor starts after its verdict
+            return outcome
 
-    def end(self) -> None:
-        """End the worker and verify it. `tries` then has its ending."""
-        session, self.session = self.session, None
-        if session:
-            self.tries.add(session.close())
-
-    def close(self) -> None:
-        try:
-            self.end()
-        finally:
-            self.closed = True  # only now, so that its successor starts after its verdict
-            self._scratch.close()
-
-    def _attend(self, session: WorkerRun) -> None:
+    def _attend(self, worker: WorkerRun) -> None:
         while True:
-            session.wait_for_end(_POLL_SECONDS)
+            worker.wait_for_end(_POLL_SECONDS)
             with self._lock:
-                if self.session is not session:
+                if self.loop.worker is not worker:
                     return
-                if not session.stays():
-                    self.close()
-                    self._on_unattended_end(self.tries.outcome())
+                if not worker.stays():
+                    self.close(self._on_unattended_end)
                     return

@@ -6,25 +6,25 @@ This thread never prints, logs or calls a hook, so nothing that the user's progr
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
 
-from vacate_monitors.escapes import EscapeWatch
+from vacate_monitors.family import Family
 from vacate_monitors.host import HostWatch
-from vacate_monitors.inquiry import Inquiry
+from vacate_monitors.other_gpus import OtherGpus
 from vacate_monitors.sampler import Sampler
-from vacate_monitors.verdict import TOLERANCE
+from vacate_monitors.samples import Count
+from vacate_monitors.watch import DeviceWatch
 from vacate_stages.messages import KilledProcess, Leaving
 from vacate_stages.process.tree import ProcessTree
 
-from ..._leases.lease import Lease, Siblings
 from ..._options import Options
 from ..admission.learned_budgets import with_margin
+from ..admission.placement import Placement
 from ..cancel import Cancel, Level
 from .budgets import Breach, GpuBudgets
-from .verification import Baseline
 
 _GLANCE_SECONDS = 0.001
 _LEAVING_SECONDS = 5.0
@@ -35,28 +35,23 @@ class Monitor:
         self,
         tree: ProcessTree,
         options: Options,
-        lease: Lease | None,
-        baseline: Baseline,
-        siblings: Siblings,
-        escapes: EscapeWatch,
-        inquiry: Inquiry,
+        place: Placement,
+        watches: Sequence[DeviceWatch],
+        others: OtherGpus,
         cancel: Cancel,
-        *,
-        budget_grows: bool,
     ) -> None:
         size = options.host_memory
         self._host_budget = size.of(psutil.virtual_memory().total if size.is_share else 0) if size else None
-        host = HostWatch(tree.pids.worker, self._host_budget)
-        self.sampler = Sampler(tree.pids.supervisor, tree.pids.worker, baseline.watches, host, escapes, inquiry)
+        self.family = Family(tree.pids.supervisor, tree.pids.worker)
+        self.sampler = Sampler(self.family, watches, others, HostWatch(tree.pids.worker, self._host_budget))
+        self.budgets = GpuBudgets(place.budgets, place.siblings, len(watches))
         self.breach: Breach | None = None
         self.failure: Exception | None = None  # of the monitoring itself
         self.stopped_at: float | None = None  # when it had the tree ended
-        self.budgets = GpuBudgets(lease.budgets if lease else {}, siblings, self.sampler)
-        self._tree, self._lease, self._baseline, self._cancel = tree, lease, baseline, cancel
-        self._saw_the_end, self._budget_grows = False, budget_grows
-        self.had_children = False
         self.outgrown: list[int] = []  # the budgets that it has grown out of
-        self._looking, self._over, self._wake = threading.Lock(), threading.Event(), threading.Event()
+        self.children_at_the_end: list[KilledProcess] = []
+        self._tree, self._place, self._cancel = tree, place, cancel
+        self._looking, self._over = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
 
     def start(self) -> None:
@@ -70,63 +65,72 @@ class Monitor:
             self.start()
         return left if self._thread.ident is None and left > 0 else longest
 
-    def note_spawning(self) -> None:
-        self.had_children = True
-        self.sampler.note_spawning()
-        if self.sampler.restless:
-            self.start()
-            self._wake.set()
-
     def look_last(self, leaving: Leaving) -> None:
-        """Sample once more, while the worker waits to be let go."""
+        """Sample once more, while the worker waits to be let go. It has run the last of the user's code."""
         self._over.set()
-        self._wake.set()
         with self._looking:
-            self._baseline.expect_siblings()
-            self.sampler.sample_last(leaving.loaded_cuda, leaving.contexts, is_being_ended=self.stopped_at is not None)
-            self._saw_the_end = True
+            sampler, worker = self.sampler, self.family.worker
+            sampler.others.worker_contexts = leaving.contexts
+            sampler.look(thorough=leaving.loaded_cuda or self.family.had_children)
+            sampler.host.sample(self.family.alive)
+            unsized = (watch for watch in sampler.gpus if worker in watch.account.unsized.running)
+            if counts := {watch.uuid: count for watch in unsized if (count := self._count(watch, leaving))}:
+                sampler.look(thorough=True, counts=counts)
+            self.family.note_last_look()
+            self.children_at_the_end = [
+                KilledProcess(one.pid, one.name) for one in self.family.alive if one.pid != worker
+            ]
             # A worker that never touched a GPU has changed nothing that the lease file says.
-            self._review(tell_others=any(watch.facts.may_use_gpu for watch in self.sampler.gpus), urgent=True)
-            if any(watch.tracker.account and watch.tracker.account.level > TOLERANCE for watch in self.sampler.gpus):
-                self.sampler.glance()  # for what the worker may have added
+            self._review(counts, tell_others=bool(self.family.cuda) or self.family.had_children)
+
+    def _count(self, watch: DeviceWatch, leaving: Leaving) -> Count | None:
+        worker = self.family.worker
+        if self.stopped_at is not None or watch.device is None:
+            return None
+        if watch.device.uuid[4:] not in leaving.contexts:  # it knows of its primary contexts only
+            return Count(worker, 0) if leaving.contexts or not self.family.cuda[worker].context else None
+        sizes = self._place.context_sizes()
+        counted = self._tree.count(watch.device.uuid, known := sizes.get(watch.device.uuid))
+        if counted is None or counted.context is None:
+            return None
+        if not known:
+            sizes.note(watch.device.uuid, counted.context)
+        return Count(worker, counted.allocations + counted.context, bool(self._place.siblings.on([watch.uuid])))
 
     def see_it_leave(self) -> None:
         """Beside a stranger that moves, read all the time, so that the fall at the worker's death stands alone."""
         until = time.monotonic() + _LEAVING_SECONDS
-        while self.sampler.restless and not self._tree.ended and time.monotonic() < until:
-            self.sampler.glance()
+        while self.sampler.restless and self.family.alive and not self._tree.ended and time.monotonic() < until:
+            self.sampler.look()
             self._tree.listen(_GLANCE_SECONDS)
 
     def stop(self) -> None:
         """Call it once the tree is dead."""
         self._over.set()
-        self._wake.set()
         if self._thread.ident is not None:
             self._thread.join()
-        if not self._saw_the_end or len(self.sampler.tree) > 1:
-            self.sampler.sample_after_death()
-            self._adopt_escapes()
+        self.sampler.look_after_death()
+        self.review_budgets()
 
     def look_now(self) -> bool:
         """Sample out of turn. Says whether the tree may run on."""
         with self._looking:
-            return self._over.is_set() or self._look(urgent=True)
+            return self._over.is_set() or self._look(in_full=True)
 
     def _run(self) -> None:
-        while not self._over.is_set():
-            self._wake.wait(min(self.sampler.due - time.monotonic(), self.sampler.seconds_to_next_glance()))
-            self._wake.clear()
+        sampler = self.sampler
+        while not self._over.wait(min(sampler.due - time.monotonic(), sampler.seconds_to_next_glance())):
             with self._looking:
-                if self._over.is_set() or not self._look(urgent=False):
+                if self._over.is_set() or not self._look(in_full=time.monotonic() >= sampler.due):
                     return
 
-    def _look(self, *, urgent: bool) -> bool:
+    def _look(self, *, in_full: bool) -> bool:
         try:
-            if urgent or time.monotonic() >= self.sampler.due:
-                self.sampler.sample(urgent=urgent)
-                self._review(tell_others=True, urgent=urgent)
+            if in_full:
+                self.sampler.sample()
+                self._review({}, tell_others=True)
             else:
-                self.sampler.glance(asks=True)
+                self.sampler.look()
         except Exception as error:  # a stage that cannot be watched must not run on
             self.failure = error
         if self.stopped_at is None and (self.breach or self.failure or self._cancel.level >= Level.STOP):
@@ -135,56 +139,52 @@ class Monitor:
                 self._tree.stop()
         return self.stopped_at is None
 
-    def _adopt_escapes(self) -> None:
-        for watch in self.sampler.escaped_to:
-            if watch not in self._baseline.watches:
-                self._baseline.add(watch)
-
-    def _review(self, *, tell_others: bool, urgent: bool) -> None:
-        self._tree.known = self.sampler.tree
-        self._adopt_escapes()
-        for watch in self._baseline.watches:
-            if (breach := self.budgets.review(watch, urgent=urgent)) and not self._made_room(watch.uuid, breach):
-                self.breach = breach
-        if self._lease and tell_others:
-            self._lease.update(self._baseline.watches)
+    def _review(self, counts: Mapping[str, Count], *, tell_others: bool) -> None:
+        self._tree.known = self.family.alive
+        self.review_budgets(counts)
+        if self._place.lease and tell_others:
+            self._place.lease.update(self.sampler.gpus)
         host = self.sampler.host
         if self._host_budget and host.peak and host.peak > self._host_budget:
             self.breach = self.breach or Breach("host_memory", self._host_budget, host.peak, host.processes_at_peak)
 
+    def review_budgets(self, counts: Mapping[str, Count] = {}) -> None:
+        """Also for after the tree's death, which may be what shows whose an entry was."""
+        for watch in self.sampler.gpus:
+            breach = self.budgets.review(watch, counts.get(watch.uuid))
+            if breach and not self._made_room(watch.uuid, breach) and (self.family.alive or not self.breach):
+                self.breach = breach
+
     def _made_room(self, uuid: str, breach: Breach) -> bool:
-        if not (self._budget_grows and self._lease and self._lease.grow(uuid, breach.peak, with_margin(breach.peak))):
+        lease = self._place.lease
+        if not (self._place.grows_in_place and lease and lease.grow(uuid, breach.peak, with_margin(breach.peak))):
             return False
         self.outgrown.append(breach.budget)
         return True
 
     def gpu_peak(self) -> int | None:
         """The most that the tree was seen to hold on any one device."""
-        peaks = [self.budgets.peak_on(watch) for watch in self._baseline.watches]
+        peaks = [self.budgets.peak_on(watch) for watch in self.sampler.gpus]
         if not peaks or None in peaks:
             return None
         peak = max(filter(None, peaks), default=0)
-        return peak if peak or self._saw_the_end else None
-
-    def children_at_the_end(self) -> list[KilledProcess]:
-        alive = self.sampler.tree if self._saw_the_end else ()
-        return [KilledProcess(one.pid, one.name) for one in alive if one.pid != self._tree.pids.worker]
+        return peak if peak or self.family.worker_is_done else None
 
     def strays(self, killed: Sequence[KilledProcess]) -> tuple[KilledProcess, ...]:
         """What the stage left running. Some of it, such as a pool, dies with the worker and needs no signal."""
-        return tuple({one.pid: one for one in (*self.children_at_the_end(), *killed)}.values())
+        return tuple({one.pid: one for one in (*self.children_at_the_end, *killed)}.values())
 
-    def timeline(self, began: float, capacities: dict[str, int | None]) -> dict[str, Any]:
+    def timeline(self, began: float) -> dict[str, Any]:
         """The tree's memory over time, as docs/formats.md describes it."""
         gpus = {
             watch.uuid: {
-                "label": watch.facts.label,
-                "capacity": capacities.get(watch.uuid),
-                "budget": self._lease.budgets.get(watch.uuid) if self._lease else None,
-                "processes": watch.most_processes,
+                "label": watch.account.label,
+                "capacity": watch.device and watch.device.capacity,
+                "budget": self._place.budgets.get(watch.uuid),
+                "processes": self.budgets.most_processes(watch),
                 "used": watch.used.points,
             }
-            for watch in self._baseline.watches
+            for watch in self.sampler.gpus
         }
         host = {"budget": self._host_budget, "used": self.sampler.host.used.points}
         return {"began": began, "gpus": gpus, "host": host}

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from vacate_stages.preload import libraries
+from vacate_stages.preload import libraries, needs
 from vacate_stages.process import launcher
 
 from ..spec import StageSpec
@@ -44,7 +44,7 @@ def prepare_for_next(spec: StageSpec, found: frozenset[str] | None, library: str
 
 def warm_up(specs: list[StageSpec]) -> None:
     """Import the libraries of stages that will run soon. The widest template serves the others, so it starts first."""
-    found = (libraries.in_import_order(modules_for(one, libraries.needed_by([one.function], []))) for one in specs)
+    found = (libraries.in_import_order(modules_for(one, needs.needed_by([one.function], []))) for one in specs)
     for modules, spec in sorted(zip(found, specs, strict=True), key=lambda need: -len(need[0])):
         if not libraries.is_light(modules):
             launcher.warm_up(modules, spec.options.environment())

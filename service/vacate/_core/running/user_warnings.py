@@ -14,22 +14,21 @@ from vacate_stages.messages import KilledProcess
 
 from ..admission.placement import Placement
 from ..spec import StageSpec
-from .verification import Baseline
 
 _told_of_own_memory: set[int] = set()  # processes, since each is told once
 _told_of_budgets: set[int] = set()
 
 
-def callers_own_memory(place: Placement, baseline: Baseline) -> list[str]:
+def callers_own_memory(place: Placement, watches: Sequence[DeviceWatch]) -> list[str]:
     pid = os.getpid()
-    own = [watch for watch in baseline.watches if pid in watch.last.neighbours]
+    own = [watch for watch in watches if pid in watch.account.entries.sizes]
     if not own or (place.lease and place.lease.record.parent) or pid in _told_of_own_memory:
         return []
     _told_of_own_memory.add(pid)
-    size = own[0].last.neighbours[pid]
+    size = own[0].account.entries.sizes[pid]
     return [
         f"the calling process itself holds {format_size(size) if size else 'memory'} of GPU memory on "
-        f"{own[0].facts.label}, which no teardown can free. Move the code that uses the GPU into a stage."
+        f"{own[0].account.label}, which no teardown can free. Move the code that uses the GPU into a stage."
     ]
 
 
@@ -38,15 +37,15 @@ def unenforced_budget(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[s
         return []
     _told_of_budgets.add(os.getpid())
     return [
-        f"the watchdog cannot enforce gpu_memory for {spec.who} on {watches[0].facts.label}, since a rise there may be "
-        "another program's. The frameworks' caps still hold, and a Python process that says it is over the budget is "
-        f"still stopped. {(watches[0].view or View.NOTHING).advice}"
+        f"the watchdog cannot enforce gpu_memory for {spec.who} on {watches[0].account.label}, since a rise there "
+        "may be another program's. The frameworks' caps still hold, and a worker that counts more than the "
+        f"budget at its end still fails. {(watches[0].account.view or View.NOTHING).advice}"
     ]
 
 
 def escapes(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[str]:
     return [
-        f"{spec.who} used {watch.facts.label}, which it was not given, so no lease or budget applied there. "
+        f"{spec.who} used {watch.account.label}, which it was not given, so no lease or budget applied there. "
         "Let the programs that it starts inherit CUDA_VISIBLE_DEVICES, and set gpus to the number that they need."
         for watch in watches
     ]

@@ -6,38 +6,36 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict, combine
-from vacate_monitors.watch import UnreadableError
-from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm
+from vacate_monitors.watch import DeviceWatch, UnreadableError
+from vacate_stages.limits import oom_detection
+from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm, Sealed
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
 
-from ..._errors import StageCrashedError, WorkspaceError
+from ..._errors import MemoryLimitError, StageCrashedError
 from ..._events import EventKind, Notice
 from ..._leases import devices
 from ..._report import Report, Seconds, Status
 from ..._store import publishing
 from ..admission.placement import Placement
 from ..cancel import Level
-from ..gate import Sealed
 from ..request import Request
-from ..spec import RunContext, StageSpec
-from . import diagnosis, lessons, preloads, user_warnings
+from ..spec import Outgrown, RunContext, StageSpec
+from ..worker_exit import WorkerExit
+from . import diagnosis, preloads, user_warnings
 from .monitor import Monitor
-from .verification import Baseline, await_release, with_holders
-from .worker_exit import WorkerExit
+from .verification import Verification, await_release, with_holders
 
 _CANCEL_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 10.0
-_UNKNOWN_LEASES_SECONDS = 10.0
 _MOST_NEWS_AT_ONCE = 1000
-_NO_VALUE = Sealed("")  # the answer to a job whose value stays in the worker
 _STILL_WARM = Judgement(Verdict.WARM, "the worker is still alive and keeps its memory, which is verified when it ends")
 
 
@@ -67,26 +65,14 @@ class WorkerRun:
         context: RunContext,
         place: Placement,
         tree: ProcessTree,
-        baseline: Baseline,
+        watches: list[DeviceWatch],
         phases: _Phases,
         output_dir: Path,
     ) -> None:
         self._spec, self._context, self._place, self._tree = spec, context, place, tree
-        self._baseline, self._phases, self._output_dir = baseline, phases, output_dir
-        self._escapes = place.watch_for_escapes(context, tree.pids.supervisor)
-        inquiry = place.inquiry(context, tree.pids.supervisor)
-        self._monitor = Monitor(
-            tree,
-            spec.options,
-            place.lease,
-            baseline,
-            place.siblings,
-            self._escapes,
-            inquiry,
-            context.cancel,
-            budget_grows=place.grows_in_place,
-        )
-        self._warnings = user_warnings.callers_own_memory(place, baseline)
+        self._phases, self._output_dir = phases, output_dir
+        self._monitor = Monitor(tree, spec.options, place, watches, place.watch_other_gpus(context), context.cancel)
+        self._warnings = user_warnings.callers_own_memory(place, watches)
         self._error: BaseException | None = None
         self._unanswered: collections.deque[_Sent] = collections.deque()
         self._calls = 0
@@ -108,8 +94,8 @@ class WorkerRun:
             tree = ProcessTree(launcher.borrow(modules, env, not spec.uses_terminal, context.cancel.check))
             with contextlib.ExitStack() as undo:
                 undo.callback(tree.close)
-                place, baseline = _take_baseline(spec, place, context)
-                session = cls(spec, context, place, tree, baseline, phases, first.output_dir)
+                place, watches = _take_baselines(spec, place, context)
+                session = cls(spec, context, place, tree, watches, phases, first.output_dir)
                 session._start(first, env)
                 undo.pop_all()
             return session
@@ -121,10 +107,10 @@ class WorkerRun:
 
     def _start(self, first: Request, env: Mapping[str, str]) -> None:
         spec, lease = self._spec, self._place.lease
-        markers = self._baseline.markers = lease.markers if lease else None
+        markers = lease.markers if lease else None
         idle = spec.options.keep_warm if spec.kind == "warm" else None
         if lease:
-            lease.update(self._baseline.watches)
+            lease.update(self._monitor.sampler.gpus)
         setup = Setup(
             folder=first.folder,
             temporary=first.temporary,
@@ -134,17 +120,12 @@ class WorkerRun:
             descriptors=spec.descriptors,
             before_relaying=self._monitor.start,
             on_progress=functools.partial(self._context.emit, EventKind.PROGRESS),
-            on_spawning=self._on_spawning,
             on_importing=functools.partial(preloads.prepare_for_next, spec, first.libraries),
             on_growth=self._monitor.look_now,
             keep_warm=KeepWarm(idle, str(markers.asked) if markers else None) if idle else None,
             ended=str(markers.ended) if markers else None,
         )
         self._tree.start(setup)
-
-    def _on_spawning(self, go_on: Callable[[], None]) -> None:
-        self._monitor.note_spawning()
-        self._escapes.prepare(go_on)
 
     def submit(self, job: Job) -> Sealed | BaseException | None:
         self.send(job)
@@ -167,7 +148,7 @@ class WorkerRun:
             self._error = self._error or error
 
     def collect(self) -> Sealed | BaseException | None:
-        """The oldest job's value or exception. None if the session is over, and then `close` says what became of it."""
+        """The oldest job's value or exception. None if the worker is at its end, and then `close` says why."""
         tree = self._tree
         try:
             while not (tree.done or self.is_over()):
@@ -202,8 +183,8 @@ class WorkerRun:
         if self._spec.options.timeout:
             self._tree.set_deadline(None)
         self._monitor.start()
-        answer = self._of_failure(sent, done.failure) if done.failure else _sealed(sent, done)
-        self._calls += answer is not _NO_VALUE
+        answer = self._of_failure(sent, done.answer) if isinstance(done.answer, Failure) else done.answer
+        self._calls += answer != Sealed("")  # loading is no call
         self._unanswered.popleft()
         return answer
 
@@ -220,10 +201,10 @@ class WorkerRun:
         self._tree.wait_for_end(timeout)
 
     def baselines(self) -> list[DeviceBaseline]:
-        return self._baseline.stored()
+        return [watch.baseline() for watch in self._monitor.sampler.gpus]
 
     def report_so_far(self, output_dir: str, began: float) -> Report:
-        """For a call that was answered early. It `began` before this session, if it had to wait for that."""
+        """For a call that was answered early. It `began` before this worker, if it had to wait for that."""
         phases = self._phases.seconds if self._calls == 1 else {"queued": 0.0, "start": 0.0}
         seconds = Seconds(**phases, run=max(0.0, time.monotonic() - began - sum(phases.values())))
         return self._report(_STILL_WARM, seconds, output_dir)
@@ -241,30 +222,42 @@ class WorkerRun:
                 self.collect()
             self._tear_down()
             error, fallback = self._diagnose()
-            did_work = self._calls > 0 or any(one.job for one in self._unanswered)
-            # Before the lease ends, so that the stages that wait get the budget.
-            outgrown = lessons.draw(self._spec, self._place, self._monitor, error, did_work=did_work)
+            outgrown = self._record_peak(error)  # before the lease ends, so that the stages that wait get the budget
             self._context.emit(EventKind.EXITED, "")
             judgement = self._verify()
             # Giving up early is no verdict: the lease file stays, and the next admission looks again.
             decided = judgement.clear or (self._context.cancel.level < Level.HURRY and self._tree.ended is not None)
-            if decided:
-                self._baseline.remember_leftovers()
         finally:
             self._place.release(verified=decided)
-        capacities = {device.memory_id: device.capacity for device in self._place.devices}
-        timeline = self._monitor.timeline(self._phases.began, capacities)
-        warnings = self._warnings + user_warnings.escapes(self._spec, self._monitor.sampler.escaped_to)
+        timeline = self._monitor.timeline(self._phases.began)
+        warnings = self._warnings + user_warnings.escapes(self._spec, self._monitor.sampler.others.used)
         warnings += user_warnings.unenforced_budget(
-            self._spec, self._monitor.budgets.unenforced(self._baseline.watches)
+            self._spec, self._monitor.budgets.unenforced(self._monitor.sampler.gpus)
         )
         last_job = self._tree.leaving and self._tree.leaving.last_job
-        sealed = _sealed(self._unanswered[0], last_job) if last_job and error is None else None
+        sealed = last_job.answer if last_job and isinstance(last_job.answer, Sealed) and error is None else None
         self._calls += sealed is not None
         report = self._report(judgement, Seconds(**self._phases.seconds), self._output_dir)
         idle = self._was_idle()
         return WorkerExit(
             report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, idle, outgrown
+        )
+
+    def _record_peak(self, error: BaseException | None) -> Outgrown | None:
+        """Gives the learned budget, if the worker failed by that."""
+        spec, place, monitor = self._spec, self._place, self._monitor
+        short = isinstance(error, MemoryLimitError) and not (monitor.breach and monitor.breach.device is None)
+        if short and not (spec.options.gpu_memory or place.has_learned_budget):
+            oom_detection.note()  # it had all that was left of the budget around it, if there is one
+        if place.learner is None:
+            return None
+        return place.learner.record_peak(
+            place.devices,
+            place.budgets if place.has_learned_budget else {},
+            monitor.gpu_peak(),
+            how="short" if short else "failed" if error else "worked",
+            did_work=self._calls > 0 or any(one.job for one in self._unanswered),
+            has_doubtful_children=monitor.family.had_children and not monitor.stopped_at,
         )
 
     @property
@@ -291,7 +284,7 @@ class WorkerRun:
                 if tree.leaving.waits:
                     self._monitor.look_last(tree.leaving)
                     self._warnings += user_warnings.writers(
-                        self._spec, self._monitor.children_at_the_end(), self._output_dir
+                        self._spec, self._monitor.children_at_the_end, self._output_dir
                     )
                     tree.let_leave()
                     self._monitor.see_it_leave()
@@ -303,8 +296,6 @@ class WorkerRun:
         self._phases.end("teardown")
         if tree.leaving:
             preloads.learn(self._spec, tree.leaving.libraries)
-            for watch in self._baseline.watches:
-                watch.facts.loaded_cuda = watch.facts.loaded_cuda or tree.leaving.loaded_cuda
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -338,16 +329,19 @@ class WorkerRun:
 
     def _verify(self) -> Judgement:
         spec, context, lease, choice = self._spec, self._context, self._place.lease, self._place.choice
-        doubts = [f"the GPU could not be watched: {one}" for one in (choice.problem, self._escapes.problem) if one]
+        doubts = [
+            f"the GPU could not be watched: {one}"
+            for one in (choice.problem, self._monitor.sampler.others.problem)
+            if one
+        ]
         if self._tree.ended is None:
             doubts.append("its processes were not seen to end")
         judgements = [Judgement(Verdict.UNVERIFIED, doubt) for doubt in doubts]
-        if watches := self._baseline.watches:
+        if watches := self._monitor.sampler.gpus:
+            verification = Verification(watches, self._place.siblings, lease.markers if lease else None)
             notice, timeout = Notice(spec.who, context.emit), spec.options.release_timeout
             on_wait = functools.partial(lease.update, watches, verifying=True) if lease else lambda: None
-            judgements.append(with_holders(await_release(self._baseline, timeout, context.cancel, notice, on_wait)))
-            if judgements[-1].clear:
-                self._baseline.outwait_unseen_lag(timeout, context.cancel, on_wait)
+            judgements.append(with_holders(await_release(verification, timeout, context.cancel, notice, on_wait)))
         self._phases.end("release")
         return combine(judgements or [Judgement(Verdict.NO_GPU, f"no GPU was used or checked, since {choice.absence}")])
 
@@ -359,7 +353,7 @@ class WorkerRun:
             status=Status.SUCCEEDED,
             verdict=judgement.verdict,
             evidence=judgement.sentence,
-            devices=(*(one.uuid for one in self._place.devices), *(one.uuid for one in monitor.sampler.escaped_to)),
+            devices=(*(one.uuid for one in self._place.devices), *(one.uuid for one in monitor.sampler.others.used)),
             gpu_peak_bytes=monitor.gpu_peak(),
             gpu_held_bytes=judgement.held,
             host_peak_bytes=monitor.sampler.host.peak,
@@ -374,26 +368,12 @@ class WorkerRun:
         )
 
 
-def _sealed(sent: _Sent, done: Done) -> Sealed:
-    if sent.job is None or sent.job.result_to == "worker":
-        return _NO_VALUE
-    return Sealed(sent.job.result, sent.job.result_to == "caller", done.inline, done.location)
-
-
-def _take_baseline(spec: StageSpec, place: Placement, context: RunContext) -> tuple[Placement, Baseline]:
+def _take_baselines(spec: StageSpec, place: Placement, context: RunContext) -> tuple[Placement, list[DeviceWatch]]:
     """A device that cannot be read is refused, or else noted in the placement as unwatched."""
-    patience = time.monotonic() + _UNKNOWN_LEASES_SECONDS
-    alone = place.lease is None or place.lease.alone
-    while time.monotonic() < patience:
-        context.cancel.check()
-        try:
-            if baseline := Baseline.take(context.driver, place.devices, place.siblings, alone=alone):
-                return place, baseline
-        except UnreadableError as error:
-            if spec.options.on_unreleased == "raise":
-                raise devices.unreadable(spec.who, str(error)) from None
-            return dataclasses.replace(place, choice=devices.Choice(problem=str(error))), Baseline(place.siblings)
-        time.sleep(_CANCEL_POLL_SECONDS)
-    raise WorkspaceError(
-        f"{spec.who} did not start, because the other leases on its GPU cannot be read. Run `vacate status`."
-    )
+    context.cancel.check()
+    try:
+        return place, [DeviceWatch.begin(context.driver, device, context.recorder) for device in place.devices]
+    except UnreadableError as error:
+        if spec.options.on_unreleased == "raise":
+            raise devices.unreadable(spec.who, str(error)) from None
+        return dataclasses.replace(place, choice=devices.Choice(problem=str(error))), []

@@ -1,4 +1,4 @@
-"""All that is known of a session once its tree is dead, and of several sessions taken together."""
+"""All that is known of a worker once its tree is dead, and of several workers taken together."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,11 +7,10 @@ from typing import Any
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement, combine
-from vacate_stages.messages import Fallback
+from vacate_stages.messages import Fallback, Sealed
 
-from ..._report import Report
-from ..gate import Sealed
-from ..spec import Outgrown
+from .._report import Report
+from .spec import Outgrown
 
 
 @dataclass(frozen=True)
