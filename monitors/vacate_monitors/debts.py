@@ -59,8 +59,10 @@ class Debts(msgspec.Struct):
         if paid and (at_death or not rival or miss < abs(rival - size)):
             for amount in paid:
                 (self.owed if amount in self.owed else self.doubts).remove(amount)
-            if along:
+            if along:  # it may also be a part of ours that was in no entry and no count
+                stranger_at = self.stranger_at
                 self._strangers_fall(at, along)
+                self.stranger_at = stranger_at
         elif rival and abs(rival - size) <= TOLERANCE:
             self.contested |= bool(paid)
             self._strangers_fall(at, rival)

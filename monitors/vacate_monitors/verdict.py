@@ -13,6 +13,7 @@ from .debts import Debts
 from .ownership import UNSEEN
 from .samples import TOLERANCE, Sample
 from .units import format_size
+from .views import advice_for
 
 
 class Verdict(StrEnum):
@@ -54,7 +55,7 @@ def judge_samples(label: str, samples: Sequence[Sample]) -> Judgement:
 def judge(account: Account) -> Judgement:
     """The account's last sample must be from after the tree's death."""
     verdict, evidence, held = _weigh(account)
-    advice = account.view.advice if account.view and verdict is not Verdict.RELEASED else ""
+    advice = "" if verdict is Verdict.RELEASED or account.error else advice_for(account.view)
     waits_in_vain = not (account.debts or account.error or account.entries.ours or account.entries.candidates)
     return Judgement(verdict, evidence, held, waits_in_vain and verdict is not Verdict.RELEASED, advice)
 

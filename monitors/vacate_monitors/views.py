@@ -31,6 +31,7 @@ class View(StrEnum):
             View.NOTHING: f"{own_gpu}, or use {share}",
         }[self]
 
-    @property
-    def advice(self) -> str:
-        return f"Here {self.description}. {self.remedy}."
+
+def advice_for(view: View | None) -> str:
+    """There is no view if none of a stage's processes lived long enough to be looked at."""
+    return f"Here {view.description}. {view.remedy}." if view else f"{View.NOTHING.remedy}."

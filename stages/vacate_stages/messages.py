@@ -4,9 +4,12 @@
     template -> caller      Loaded, or Unforkable
     supervisor -> caller    Ready for each worker that it forks, Ended once that worker's tree is dead
     caller -> supervisor    Begin, then perhaps Deadline, Signal or Stop
-    caller -> worker        Start; any number of Job; Finish, unless a Job was the last; perhaps Count; Leave
-    worker -> caller        Accepted; Done for each Job but the last; Leaving; Counted for each Count
+    caller -> worker        Start; any number of Job; Finish, unless a Job was the last
+    worker -> caller        Accepted; Done for each Job but the last; Leaving
                             and at any time Log, Warned, Covered, Prompt, Progress, Fallback, Importing or Grew
+
+After Grew and Leaving, the worker pauses until the channel that comes with them is closed. Meanwhile it answers each
+Count there with Counted.
 
 If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
@@ -143,7 +146,7 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class Grew:
-    """A job has changed the memory in use. The worker waits until the pipe that comes with this is closed."""
+    """A job has changed the memory in use."""
 
 
 @dataclass(frozen=True)
@@ -241,7 +244,7 @@ class Leaving:
     loaded_cuda: bool
     contexts: tuple[str, ...]  # UUIDs, with no prefix, of the devices on which the worker has a context
     libraries: frozenset[str]
-    waits: bool = True  # for Leave; one that leaves by itself does not, since its caller may be busy
+    waits: bool = True  # one that leaves by itself does not pause, since its caller may be busy
     at: float = field(default_factory=time.monotonic)
 
 
@@ -251,14 +254,10 @@ class Count:
 
     device: str  # its UUID, with no prefix
     context: int | None  # the size of a context there, if that is known
+    may_measure: bool  # if it is not, the worker may make a second context to find out
 
 
 @dataclass(frozen=True)
 class Counted:
     allocations: int
     context: int | None  # None if its size could not be measured
-
-
-@dataclass(frozen=True)
-class Leave:
-    pass

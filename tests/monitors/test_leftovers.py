@@ -85,14 +85,16 @@ def test_a_stage_is_released_by_its_own_step_when_a_part_of_an_earlier_leak_come
     assert run.result().report.verdict == "released"
 
 
-def test_a_retry_does_not_erase_the_leak_of_the_try_before_it(gpu):
+def test_a_retry_does_not_erase_the_leak_of_the_try_before_it(gpu, gate, samples):
     def flaky():
         first = not Path("tried").exists()
         Path("tried").touch()
         gpu.set(leak_bytes="1GiB" if first else 0)
         hold("2GiB" if first else "2MiB")
+        gate.pass_through()
         return os._exit(1) if first else "done"
 
+    in_background(lambda: (gate.news(), samples.wait_for_two_more(), gate.open()))
     with pytest.warns(RuntimeWarning, match="1 GiB was still held"):
         result = vacate.stage(flaky, retries=1, on_unreleased="warn", release_timeout=0.1).with_report()
     assert (result.value, result.report.verdict, result.report.gpu_held_bytes) == ("done", "held", GiB)

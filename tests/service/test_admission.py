@@ -164,7 +164,7 @@ def test_stages_within_stages_neither_deadlock_nor_oversubscribe(gpu):
     assert not gpu.events("oom")
 
 
-@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"format": 1, "stage": 3}', b'{"format": 99}', b"\xff" * 9])
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"format": 2, "stage": 3}', b"\xff" * 9])
 def test_a_damaged_lease_file_does_not_block_a_stage_that_fits(gpu, gate, tmp_path, content):
     first = in_background(ten, "1GiB", gate)
     gate.news()

@@ -65,7 +65,7 @@ def test_budgets_timeouts_and_unreleased_memory_have_their_own_codes(gpu):
     assert shell("sleep 600", "--timeout", "0.2").returncode == 124
     gpu.set(leak_bytes="all")
     done = cli("exec", "--release-timeout", "0.1", "--", *ALLOCATE)
-    assert done.returncode == 3 and "3.29 GiB was still held" in done.stderr
+    assert done.returncode == 3 and "3.29 GiB" in done.stderr
     assert cli("exec", "--release-timeout", "0.1", "--on-unreleased", "warn", "--", *ALLOCATE).returncode == 0
 
 

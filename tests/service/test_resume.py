@@ -120,8 +120,8 @@ def test_a_damaged_output_is_recomputed_and_never_served(victim, damage):
 @pytest.mark.parametrize("file", ["workspace.json", "published/*"])
 def test_an_unknown_format_is_refused_clearly(file):
     vacate.run(node := vacate.stage(produce).bind())
-    edit(next(Path(".vacate").glob(file)), '{"format": 1', '{"format": 99')
-    with pytest.raises(vacate.VacateError, match=r"has format 99.*Upgrade vacate"):
+    edit(next(Path(".vacate").glob(file)), '{"format": ', '{"format": 9')
+    with pytest.raises(vacate.VacateError, match=r"has format 9[12].*Upgrade vacate"):
         vacate.run(node, resume=True)
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import vacate
-from simgpu import GiB
+from simgpu import GiB, parse_size
 from support import CONTEXT, Gate, hold, in_background, lease_text, wait_for
 
 DRIVERS = [{}, {"pid_offset": 4_000_000}, {"hide_processes": 1}, {"usage_not_available": 1}]
@@ -23,13 +23,15 @@ def through_a_child(size, gate):
 @pytest.mark.parametrize("work", [hold, through_a_child])
 @pytest.mark.parametrize("leak", [0, "256MiB"])
 @pytest.mark.parametrize("knobs", DRIVERS, ids=str)
-def test_a_stage_gets_its_verdict_while_a_later_sibling_runs_on(gpu, tmp_path, knobs, leak, work):
+def test_a_stage_gets_its_verdict_while_a_later_sibling_runs_on(gpu, tmp_path, knobs, leak, work, samples):
     gpu.set(release_lag_ms=50, leak_bytes=leak, **knobs)
     first, second = Gate(tmp_path, "first"), Gate(tmp_path, "second")
     short = in_background(vacate.stage(work, gpu_memory="4GiB", release_timeout=0.3).with_report, "1GiB", first)
-    first.news()
+    pid = first.news()
+    samples.wait_for_two_more()
     long = in_background(shared, "3GiB", second)
     second.news()
+    wait_for(lambda: any(one.used == 4 * GiB + 2 * CONTEXT and pid in one.processes for one in samples))
     first.open()
     error = short.exception(60)
     gpu.set(leak_bytes=0)
@@ -60,6 +62,7 @@ def test_siblings_in_two_containers_share_a_gpu_without_seeing_each_other(gpu, p
     short, short_gate = start("1", work, "1GiB", "7.5GiB")
     wait_for(lambda: f'"bytes":{GiB + CONTEXT}' in lease_text(tmp_path))
     long, long_gate = start("2", hold, size, "7.5GiB")
+    wait_for(lambda: f'"base":{parse_size(size) + CONTEXT}' in lease_text(tmp_path), "the first to see the second")
     short_gate.open()
     assert short.wait(60) == 0, short.stderr.read()
     long_gate.open()

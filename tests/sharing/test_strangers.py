@@ -126,7 +126,7 @@ def test_a_command_is_released_beside_a_stranger_that_has_grown(gpu, gate, outsi
         wait_for(lambda: readings.stat().st_size >= enough)
 
     gpu.set(release_lag_ms=50, **knobs)
-    trainer, code = outsider("1GiB"), f"import support; support.hold('1GiB', support.Gate({str(tmp_path)!r}))"
+    trainer, code = outsider("2GiB"), f"import support; support.hold('1GiB', support.Gate({str(tmp_path)!r}))"
     (readings := tmp_path / "readings").touch()
     counting = [sys.executable, "-c", VACATE_THAT_COUNTS_ITS_READINGS, str(readings)]
     command = program([*counting, "exec", "--gpu-memory=2GiB", "--", sys.executable, "-c", code])
@@ -189,9 +189,7 @@ def test_with_the_hosts_pids_a_program_in_any_language_is_stopped(gpu, outsider)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("1GiB", "5GiB"), ("3GiB", "512MiB")])
-def test_of_two_candidates_neither_ends_a_stage_and_its_end_shows_which_was_ours(
-    gpu, tmp_path, outsider, samples, ours, theirs
-):
+def test_of_two_candidates_the_stages_end_shows_which_was_ours(gpu, tmp_path, outsider, samples, ours, theirs):
     def work():
         simgpu.cuda("cuInit", 0)
         loaded.pass_through()

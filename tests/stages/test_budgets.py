@@ -12,7 +12,7 @@ import pytest
 
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, Gate, alive, forever, hold, in_background, wait_for, write
+from support import CONTEXT, VIEWS, Gate, alive, forever, hold, in_background, wait_for, write
 
 
 def children_that(code, count=2):
@@ -21,10 +21,10 @@ def children_that(code, count=2):
         child.wait()
 
 
-@pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}, {"pid_offset": 4_000_000}], ids=str)
-@pytest.mark.parametrize("lingers", [True, False])
-def test_raw_cuda_past_the_budget_is_an_error_even_in_a_short_stage(gpu, knobs, lingers):
-    gpu.set(**knobs)
+@pytest.mark.filterwarnings("ignore:vacate. the watchdog cannot")
+@pytest.mark.parametrize(("view", "lingers"), [*((view, False) for view in VIEWS), ("own", True), ("host_pids", True)])
+def test_raw_cuda_past_the_budget_is_an_error_even_in_a_short_stage(gpu, view, lingers):
+    gpu.set(**VIEWS[view])
     stage = vacate.stage(lambda: hold("3GiB") and lingers and forever(), gpu_memory="2GiB", release_timeout=5)
     with pytest.raises(
         vacate.MemoryLimitError, match=r"budget of 2 GiB: it peaked at 3\.29 GiB in 1 process"

@@ -347,8 +347,29 @@ def test_a_scripts_cache_is_one_cache_in_the_worker_however_it_gets_there():
     assert printed == "loading\n"
 
 
-def test_an_iterator_may_outlast_a_list_and_must_not_end_before_it():
+@pytest.mark.parametrize("endless", [lambda: itertools.repeat(1), lambda: itertools.cycle([1])])
+def test_an_iterator_that_never_ends_fits_any_length(endless):
+    assert vacate.stage(operator.add).map([1, 2], endless()) == [2, 3]
+    assert vacate.stage(operator.add).map(itertools.count(), iter([1, 2])) == [1, 3]
+
+
+@pytest.mark.parametrize("in_a_graph", [False, True])
+@pytest.mark.parametrize(
+    "iterables",
+    [
+        lambda: ([1, 2, 3], iter(range(5))),
+        lambda: (iter(range(5)), [1, 2, 3]),
+        lambda: (iter(range(4)), iter(range(3))),
+        lambda: ([1, 2, 3, 4], iter(range(3))),
+        lambda: ([1, 2, 3], itertools.repeat(1, 5)),
+        lambda: ([1, 2, 3, 4], itertools.repeat(1, 3)),
+    ],
+)
+def test_iterators_of_unequal_length_are_refused(iterables, in_a_graph):
     add = vacate.stage(operator.add)
-    assert add.map([1, 2], itertools.repeat(1)) == [2, 3]
-    with pytest.raises(ValueError, match="3 items, and an iterator that ended after 2"):
-        add.map([1, 2, 3], iter([1, 2]))
+    with pytest.raises(ValueError, match="ended after 3 items, and another that has more"):
+        vacate.run(add.map.bind(*iterables())) if in_a_graph else add.map(*iterables())
+
+
+def test_a_bound_iterator_that_never_ends_fits_any_length():
+    assert vacate.run(vacate.stage(operator.add).map.bind([1, 2], itertools.repeat(1))).value == [2, 3]

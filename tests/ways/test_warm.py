@@ -272,3 +272,40 @@ def test_a_session_does_not_wait_for_a_warm_call_that_waits_for_it(gpu):
             embed()
         assert vacate.release() == []
     assert queued.result()
+
+
+TABLES = {
+    "an array": "np.ones(1 << 20)",
+    "a list": "list(range(500_000))",
+    "bytes": "bytes(1 << 22)",
+}
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_large_global_is_read_once_and_its_rebinding_is_noticed(table):
+    printed = python(f"""
+        import numpy as np, vacate
+        from vacate_stages.transport import digests
+        SETTINGS = {{"offset": 0, "table": {TABLES[table]}}}
+        size = vacate.stage(lambda: len(SETTINGS["table"]) + SETTINGS["offset"], keep_warm=60)
+        first, hashed, write = size(), [], digests._Sink.write
+        digests._Sink.write = lambda sink, data: hashed.append(memoryview(data).nbytes) or write(sink, data)
+        print(size() - first, sum(hashed) < 10_000)
+        SETTINGS["offset"] = 5
+        print(size() - first)
+        SETTINGS = {{"offset": 0, "table": SETTINGS["table"][1:]}}
+        print(size() - first, size() - first, [report.calls for report in vacate.release()])
+    """)
+    assert printed == "0 True\n5\n-1 -1 [2]\n"
+
+
+def test_a_large_array_that_is_changed_all_over_in_place_replaces_the_worker():
+    printed = python("""
+        import numpy as np, vacate
+        TABLE = np.ones(1 << 20)
+        first = vacate.stage(lambda: float(TABLE[0]), keep_warm=60)
+        print(first())
+        TABLE *= 2
+        print(first())
+    """)
+    assert printed == "1.0\n2.0\n"

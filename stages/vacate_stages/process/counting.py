@@ -1,4 +1,4 @@
-"""A worker's own count of what it holds on a GPU, for drivers that do not say. It is made only after the last job."""
+"""A worker's own count of what it holds on a GPU, for drivers that do not say. It is never made during a job."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from vacate_monitors.samples import TOLERANCE
 
 from ..frameworks import cuda
-from ..messages import Counted
+from ..messages import Count, Counted
 
 _PAGE = 2 << 20
 _SPARE = 1 << 30  # no second context is made on a device that has less than this free
@@ -20,13 +20,13 @@ _ON_DEVICE = 2
 _MAY_BE_DEVICE_MEMORY = re.compile(rb"(?m)^(\w+)-(\w+) \S+ \S+ \S+ \S+ *(?:/dev/(?:nvidia|zero|dxg).*)?$")
 
 
-def count(device: str, context: int | None) -> Counted:
-    """`device` is a UUID with no prefix, and `context` the size of a context there if that is known."""
+def count(question: Count) -> Counted:
     library = cuda.library()
-    ordinal = next((one for one in cuda.active_contexts() if cuda.uuid_of(one) == device), None)
+    ordinal = next((one for one in cuda.active_contexts() if cuda.uuid_of(one) == question.device), None)
     if library is None or ordinal is None:
         return Counted(0, None)
-    return Counted(_pages(library, ordinal) * _PAGE, context or _size_of_a_context(library, ordinal))
+    context = question.context or (_size_of_a_context(library, ordinal) if question.may_measure else None)
+    return Counted(_pages(library, ordinal) * _PAGE, context)
 
 
 def _size_of_a_context(library: cuda.Library, ordinal: int) -> int | None:

@@ -32,7 +32,6 @@ from ..messages import (
     Importing,
     Job,
     KeepWarm,
-    Leave,
     Leaving,
     Log,
     Progress,
@@ -45,8 +44,8 @@ from ..messages import (
 from ..transport import logs, warning_relay
 from ..transport.output import Relay
 from . import covering, debugging, tagging
-from .channel import readable
-from .descriptors import Private, adopt
+from .channel import Channel, readable
+from .descriptors import adopt
 from .launcher import IdleWorker
 
 _LEAVING_SECONDS = 5.0
@@ -85,10 +84,8 @@ class ProcessTree:
         self._worker = worker
         self._token = uuid.uuid4().hex
         self._relays: list[Relay] = []
-        self._holding_back: list[Private] = []  # pipes that a worker waits on
+        self._pause: Channel | None = None  # while the worker waits for us
         self._begun = False
-        self._counts: list[Counted] = []
-        self._questions = 0
         self.prompts = debugging.Prompts(self._resume_deadline)
         self.resumed_at = 0.0  # when a debugger was last answered, after which the timeout counts anew
         self._deadline: float | None = None
@@ -144,17 +141,20 @@ class ProcessTree:
         """Reads nothing, so any thread may call it."""
         readable([self._worker.supervisor.fileno()], timeout)
 
-    def count(self, device: str, context: int | None) -> Counted | None:
-        """Ask a worker that is leaving what it holds on a device. None if it does not say in time."""
-        self._questions += 1
-        self._worker.channel.send(Count(device[4:], context))
-        patience = time.monotonic() + _COUNTING_SECONDS
-        while len(self._counts) < self._questions and not self.ended and (left := patience - time.monotonic()) > 0:
-            self.listen(left)
-        return self._counts[-1] if len(self._counts) == self._questions else None
+    def count(self, device: str, context: int | None, *, may_measure: bool) -> Counted | None:
+        """Ask a worker that has paused what it holds on a device. None if it does not say in time."""
+        if (pause := self._pause) is None or not pause.send(Count(device[4:], context, may_measure)):
+            return None
+        if not readable([pause.fileno()], _COUNTING_SECONDS):
+            self.let_go_on()  # a late answer must not pass for that of the next question
+            return None
+        counted: Counted | None = pause.receive()[0]
+        return counted
 
-    def let_leave(self) -> None:
-        self._worker.channel.send(Leave())
+    def let_go_on(self) -> None:
+        pause, self._pause = self._pause, None
+        if pause:
+            pause.close()
 
     def signal(self, number: int) -> None:
         self._worker.supervisor.send(Signal(number))
@@ -178,8 +178,7 @@ class ProcessTree:
             self.wait_until_dead()
         finally:
             self.prompts.close()
-            for pipe in self._holding_back:
-                pipe.close()
+            self.let_go_on()
             for relay in self._relays:
                 relay.close()
             self._worker.give_back(reusable=self.ended is not None and not self.ended.supervisor_died)
@@ -213,14 +212,13 @@ class ProcessTree:
             self._setup.on_progress(message.text)
         elif isinstance(message, Fallback):
             self.fallback = message
-        elif isinstance(message, Counted):
-            self._counts.append(message)
-        elif isinstance(message, Grew) and fds:
-            self._holding_back.append(adopt(fds[0]))
-            if self.ended or self._setup.on_growth():
-                self._holding_back.pop().close()
-        elif isinstance(message, Leaving):
-            self.leaving = message
+        elif isinstance(message, Grew | Leaving):
+            self.let_go_on()
+            self._pause = Channel(fds[0]) if fds else None
+            if isinstance(message, Leaving):
+                self.leaving = message
+            elif self.ended or self._setup.on_growth():
+                self.let_go_on()
 
     def _hear_end(self) -> None:
         self.ended = self._worker.supervisor.receive()[0] or self._end_without_help()

@@ -25,11 +25,9 @@ from ..messages import (
     LEAVING_FILE,
     OUTPUT_VARIABLE,
     Accepted,
-    Count,
     Done,
     Failure,
     Fallback,
-    Finish,
     Grew,
     Importing,
     Job,
@@ -159,7 +157,7 @@ class _Worker:
     def check_growth(self, seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
         if self._growth.noticed(seconds):
             before_waiting()
-            self._wait_for_a_sample()
+            self._pause(Grew())
 
     def _finish(self, *, failed: bool) -> Failure | None:
         failure = None
@@ -180,21 +178,21 @@ class _Worker:
             failure = Failure("transport", f"could not finish writing a file that it left open: {error}")
         return failure
 
-    def _wait_for_a_sample(self) -> None:
-        """The caller closes the pipe once it has read the devices. The channel may have jobs waiting in it."""
-        with contextlib.suppress(OSError):
-            ours, theirs = os.pipe()
-            self.channel.send(Grew(), [theirs])
-            os.close(theirs)
-            readable([ours], None)
-            os.close(ours)
+    def _pause(self, message: Grew | Leaving) -> bool:
+        """Send it, and wait while the caller reads the devices. The usual channel may have jobs waiting in it."""
+        try:
+            ours, theirs = Channel.pair()
+        except OSError:
+            return self.channel.send(message)
+        with contextlib.closing(ours):
+            with contextlib.closing(theirs):
+                sent = self.channel.send(message, [theirs.fileno()])
+            while question := ours.receive()[0]:
+                ours.send(counting.count(question))
+        return sent
 
     def _leave(self, leaving: Leaving) -> None:
-        if self.channel.send(leaving):
-            # The caller reads the device once more while we are still on it. Jobs that it had sent ahead are dropped.
-            while leaving.waits and isinstance(message := self.channel.receive()[0], Job | Finish | Count):
-                if isinstance(message, Count):
-                    self.channel.send(counting.count(message.device, message.context))
+        if self._pause(leaving) if leaving.waits else self.channel.send(leaving):
             return
         draft = Path(self._start.folder, LEAVING_FILE + ".draft")
         draft.write_bytes(pickle.dumps(leaving))

@@ -62,7 +62,8 @@ class GpuBudgets:
         known = max(self._peaks.get(watch.uuid, 0), account.entries.peak, account.peak_with_managed)
         if not (account.was_unsized or account.unsized.pids):
             return None if (account.entries.candidates or account.error) and not known else known
-        if debts is None or debts.stranger_at is not None or watch.uuid in self._shared:
+        strangers = debts is None or debts.stranger_at is not None or abs(debts.base - debts.start) > TOLERANCE
+        if strangers or watch.uuid in self._shared:
             return None
         return (
             known + account.unsized.highest_rise if account.entries.peak else max(known, account.unsized.highest_rise)

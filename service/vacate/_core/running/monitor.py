@@ -4,6 +4,7 @@ This thread never prints, logs or calls a hook, so nothing that the user's progr
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -90,7 +91,7 @@ class Monitor:
         if watch.device.uuid[4:] not in leaving.contexts:  # it knows of its primary contexts only
             return Count(worker, 0) if leaving.contexts or not self.family.cuda[worker].context else None
         sizes = self._place.context_sizes()
-        counted = self._tree.count(watch.device.uuid, known := sizes.get(watch.device.uuid))
+        counted = self._tree.count(watch.device.uuid, known := sizes.get(watch.device.uuid), may_measure=True)
         if counted is None or counted.context is None:
             return None
         if not known:
@@ -113,9 +114,19 @@ class Monitor:
         self.review_budgets()
 
     def look_now(self) -> bool:
-        """Sample out of turn. Says whether the tree may run on."""
+        """Sample out of turn, while the worker pauses between jobs. Says whether the tree may run on."""
         with self._looking:
-            return self._over.is_set() or self._look(in_full=True)
+            return self._over.is_set() or self._look(in_full=True, paused=True)
+
+    def _counts_between_jobs(self) -> dict[str, Count]:
+        """The least that the worker holds on each device whose rise may be its, and is more than its budget."""
+        counts, sizes = {}, self._place.context_sizes
+        for watch in self.sampler.given:
+            if watch.device and (watch.account.rise or 0) > self._place.budgets.get(watch.uuid, math.inf):
+                counted = self._tree.count(watch.device.uuid, sizes().get(watch.device.uuid), may_measure=False)
+                if counted:
+                    counts[watch.uuid] = Count(self.family.worker, counted.allocations + (counted.context or 0))
+        return counts
 
     def _run(self) -> None:
         sampler = self.sampler
@@ -124,11 +135,11 @@ class Monitor:
                 if self._over.is_set() or not self._look(in_full=time.monotonic() >= sampler.due):
                     return
 
-    def _look(self, *, in_full: bool) -> bool:
+    def _look(self, *, in_full: bool, paused: bool = False) -> bool:
         try:
             if in_full:
                 self.sampler.sample()
-                self._review({}, tell_others=True)
+                self._review(self._counts_between_jobs() if paused else {}, tell_others=True)
             else:
                 self.sampler.look()
         except Exception as error:  # a stage that cannot be watched must not run on
@@ -152,7 +163,11 @@ class Monitor:
         """Also for after the tree's death, which may be what shows whose an entry was."""
         for watch in self.sampler.gpus:
             breach = self.budgets.review(watch, counts.get(watch.uuid))
-            if breach and not self._made_room(watch.uuid, breach) and (self.family.alive or not self.breach):
+            if (
+                breach
+                and not self._made_room(watch.uuid, breach)
+                and breach.peak > (self.breach.peak if self.breach else 0)
+            ):
                 self.breach = breach
 
     def _made_room(self, uuid: str, breach: Breach) -> bool:

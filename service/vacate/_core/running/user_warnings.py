@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from vacate_monitors.units import format_size
-from vacate_monitors.views import View
+from vacate_monitors.views import advice_for
 from vacate_monitors.watch import DeviceWatch
 from vacate_stages.messages import KilledProcess
 
@@ -39,7 +39,7 @@ def unenforced_budget(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[s
     return [
         f"the watchdog cannot enforce gpu_memory for {spec.who} on {watches[0].account.label}, since a rise there "
         "may be another program's. The frameworks' caps still hold, and a worker that counts more than the "
-        f"budget at its end still fails. {(watches[0].account.view or View.NOTHING).advice}"
+        f"budget after a job still fails. {advice_for(watches[0].account.view)}"
     ]
 
 

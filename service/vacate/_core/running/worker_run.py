@@ -286,7 +286,7 @@ class WorkerRun:
                     self._warnings += user_warnings.writers(
                         self._spec, self._monitor.children_at_the_end, self._output_dir
                     )
-                    tree.let_leave()
+                    tree.let_go_on()
                     self._monitor.see_it_leave()
                 tree.wait_until_dead(politely=True)
         for step in (tree.wait_until_dead, self._monitor.stop, tree.close):
