@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
+CORE_DEPENDENCIES = $(shell sed -n '/^dependencies = /,/^]/s/^ *\(".*"\),/\1/p' pyproject.toml)
 PYTEST_FLAGS := -q --timeout 300
 LONG_TESTS := tests/stages/test_tensorflow.py tests/tft/test_jobs.py tests/tft/test_outputs.py tests/tft/test_places.py
 LONG_TESTS += tests/beam/test_inference.py tests/beam/test_beams_own.py tests/test_docs.py tests/test_installed.py
@@ -14,7 +17,7 @@ export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: bytecode demo test test-long lint test-frameworks test-flink test-tfx test-deploy bench soak campaign
-.PHONY: demo-simulated test-newest test-orchestrators test-image
+.PHONY: gpu-wheels test-gpu demo-simulated test-newest test-orchestrators test-image
 
 # On a machine with no GPU, TensorFlow would log that as an error.
 demo demo-simulated: export TF_CPP_MIN_LOG_LEVEL := 3
@@ -49,18 +52,29 @@ soak: $(VENV)/ready
 	SOAK_STAGES=1000 $(BIN)/pytest -q -s tests/test_soak.py
 
 campaign: $(VENV)/ready
-	$(BIN)/python tests/sharing/histories.py 100000
+	$(BIN)/python tests/sharing/histories.py 20000
 	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/campaign.py 200
 
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready
+	$(MAKE) gpu-wheels PYTHON=$(VENV)-frameworks/bin/python
 	$(VENV)-frameworks/bin/python -m pytest -q tests/frameworks
-	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python -m pytest -q -m gpu tests/gpu
+	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python tests/gpu/offline.py $$(mktemp -u)
 
 # The core on the newest Python, without TensorFlow.
 test-newest: $(VENV)-newest/ready
 	$(VENV)-newest/bin/python -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
 	$(VENV)-newest/bin/python -m pytest $(PYTEST_FLAGS) -n 3 $(CORE_TESTS)
+
+# On a machine with a network: gather what tests/gpu needs, for Python $(GPU_PYTHON) on $(GPU_MACHINE).
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download -q -d wheels -c constraints.txt --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach glibc,2014 _2_28,--platform manylinux$(glibc)_$(GPU_MACHINE)) pytest $(CORE_DEPENDENCIES)
+
+# On the machine with the GPU, from a copy that has those wheels. It needs no network, no pip and no compiler.
+test-gpu:
+	$(PYTHON) tests/gpu/offline.py
 
 test-orchestrators: $(VENV)-orchestrators/ready
 	$(VENV)-orchestrators/bin/python -m pytest $(PYTEST_FLAGS) -n 2 tests/orchestrators

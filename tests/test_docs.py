@@ -16,7 +16,7 @@ import vacate
 from support import ROOT, cli, python, write
 from vacate._cli import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 # Programs written against these keep working: add to this, and never take away.
@@ -44,7 +44,7 @@ COMMANDS = {
     "status": "--watch --json",
     "report": "--workspace --output",
     "serve": "--host --port",
-    "doctor": "",
+    "doctor": "--record",
     "gc": "--workspace --dry-run --older-than",
 }
 

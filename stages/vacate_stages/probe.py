@@ -49,14 +49,20 @@ class Probe:
         return max(0, (self.size or self.rise or 0) - PROBE_BYTES)
 
 
+def take(size: int) -> None:
+    """On the first visible device. The memory is held until the process ends."""
+    context, address = ctypes.c_void_p(), ctypes.c_uint64()
+    call_cuda("cuInit", 0)
+    call_cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call_cuda("cuCtxSetCurrent", context)
+    call_cuda("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+
+
 def take_memory(memory_id: str) -> Probe:
     """A stage, to be run on that one device."""
-    driver, context, address = drivers.system(), ctypes.c_void_p(), ctypes.c_uint64()
+    driver = drivers.system()
     before = driver.read(memory_id)
-    _call("cuInit", 0)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-    _call("cuCtxSetCurrent", context)
-    _call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(PROBE_BYTES))
+    take(PROBE_BYTES)
     after = driver.read(memory_id)
     ours, newcomers = _our_sizes(after), (after.entries or {}).keys() - (before.entries or {}).keys()
     rise = None if after.used is None or before.used is None else after.used - before.used
@@ -96,12 +102,12 @@ def measure_context(folder: str, entry: str) -> None:
     """Runs inside the stage's tree, so its lease and its verdict cover this too."""
     os.environ["CUDA_VISIBLE_DEVICES"] = entry
     driver, context = drivers.system(), ctypes.c_void_p()
-    _call("cuInit", 0)
+    call_cuda("cuInit", 0)
     (device,) = (one for one in driver.inventory().devices if one.uuid[4:] == cuda.uuid_of(0))
     before = driver.read(device.memory_id)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call_cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
     during = driver.read(device.memory_id)
-    _call("cuDevicePrimaryCtxRelease_v2", 0)
+    call_cuda("cuDevicePrimaryCtxRelease_v2", 0)
     size = next(iter(_our_sizes(during)), None) or _step(before, during, driver.read(device.memory_id))
     if size:
         ContextSizes(Path(folder)).note(device.uuid, size)
@@ -120,6 +126,6 @@ def _our_sizes(reading: Reading) -> list[int | None]:
     return [size for owner, size in owners if owner and owner.pid == os.getpid()]
 
 
-def _call(name: str, *arguments: object) -> None:
+def call_cuda(name: str, *arguments: object) -> None:
     if code := getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments):
         raise RuntimeError(f"{name} failed with CUDA error {code}")

@@ -10,39 +10,16 @@ import vacate
 from simgpu import GiB, MiB
 from vacate_monitors import drivers
 from vacate_monitors.samples import TOLERANCE
+from vacate_stages.scenarios import ONES
 
 pytestmark = pytest.mark.gpu
 
 
-def with_torch(count):
-    import torch
-
-    return torch.ones(count, device="cuda") if torch.cuda.is_available() else None
-
-
-def with_jax(count):
-    import jax
-
-    return jax.numpy.ones(count).block_until_ready() if jax.default_backend() == "gpu" else None
-
-
-def with_cupy(count):
-    import cupy
-
-    return cupy.ones(count, "float32")
-
-
-def with_tensorflow(count):
-    import tensorflow as tf
-
-    return tf.ones([count]) if tf.config.list_physical_devices("GPU") else None
-
-
-@pytest.mark.parametrize("name", ["torch", "jax", "cupy", "tensorflow"])
+@pytest.mark.parametrize("name", ONES)
 def test_it_grows_stops_at_its_cap_and_leaves_nothing(device, name):
     if not importlib.util.find_spec(name):
         pytest.skip(f"{name} is not installed")
-    ones, baseline = globals()[f"with_{name}"], drivers.system().read(device.uuid).used
+    ones, baseline = ONES[name], drivers.system().read(device.uuid).used
 
     small = vacate.stage(ones).with_report(4)
     if small.value is None:

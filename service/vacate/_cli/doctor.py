@@ -2,6 +2,11 @@
 
 import os
 import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from vacate_monitors import drivers
 from vacate_monitors.drivers import visibility
@@ -17,33 +22,39 @@ from .._leases import runtime
 from .._leases.table import Table
 from .._node import status as node
 from .._stage import stage
-from . import status, terminal
+from . import recording, status, terminal
 
 _TRIAL_SECONDS = 20
-_BY_STEPS = "Verdicts follow the stage's own entries, so other programs may grow, shrink, come and go."
-_BLIND = (
-    "Verdicts rest on what a lone Python worker says that it holds. For a stage with child processes they rest on "
-    "the device's level, and another program that grows can cause its outputs to be withheld.",
-    "The frameworks' caps hold, but the watchdog stops only Python processes that say they are over the budget. "
+_BY_ENTRIES = "Verdicts follow the stage's own entries, so other programs may grow, shrink, come and go."
+_EXACT = "A stage's memory can be told from a neighbour's, so peaks and budgets are exact."
+_WITHOUT_SIZES = (
+    "Verdicts rest on the device's use coming back to where it was, or on the worker's own count at its end. "
+    "Another program that grows or shrinks meanwhile can cause outputs to be withheld.",
+    "The frameworks' caps hold, but the watchdog cannot stop a running stage. "
     "Peaks are the device's rise, or unknown beside other programs.",
 )
 _MEANINGS = {
-    View.OWN: (_BY_STEPS, "A stage's memory can be told from a neighbour's, so peaks and budgets are exact."),
+    View.OWN: (_BY_ENTRIES, _EXACT),
     View.HOST_PIDS: (
-        _BY_STEPS,
-        "Python processes find their entries by experiment, so their peaks and budgets are exact. For other programs "
-        "the watchdog cannot enforce a budget.",
+        _BY_ENTRIES,
+        "An entry is known by appearing as a process starts CUDA. If another program starts at that moment, "
+        "a passed budget may show only at the stage's end.",
     ),
-    View.NO_SIZES: _BLIND,
-    View.NOTHING: _BLIND,
+    View.NO_SIZES: _WITHOUT_SIZES,
+    View.NOTHING: _WITHOUT_SIZES,
 }
 
 
-def command() -> None:
+def command(
+    record: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also run each hardware scenario, and write every reading to this file."),
+    ] = None,
+) -> None:
     """Say what this machine's driver can prove. With a GPU, take and release some of its memory."""
     warnings.simplefilter("ignore")
-    healthy = _check_machine()
-    driver = drivers.system()
+    _check_machine()
+    driver, healthy = drivers.system(), True
     inventory = driver.inventory()
     if inventory.problem:
         _line(f"A GPU seems to be present, but it cannot be read: {inventory.problem}.")
@@ -64,22 +75,44 @@ def command() -> None:
             healthy = False
         else:
             healthy &= _check_device(driver, device)
+    if record:
+        healthy &= _record(driver, [one for one in visible if not one.problem], record)
     raise SystemExit(0 if healthy else terminal.FAILED)
+
+
+def _record(driver: drivers.Driver, usable: Sequence[Device], path: Path) -> bool:
+    leased = {uuid for lease in Table().observe() if lease.alive for uuid in lease.devices}
+    if (device := next((one for one in usable if one.memory_id not in leased), None)) is None:
+        why = (
+            "every usable GPU has a stage on it. Run this again when one is free"
+            if usable
+            else "there is no usable GPU"
+        )
+        _line(f"\nNothing was recorded, since {why}.")
+        return False
+    try:
+        with path.open("xb") as file:
+            _line(f"\nRecording on {device.label}:")
+            healthy = recording.record(driver, device, file, _line)
+    except OSError as error:
+        _line(f"\n{path} cannot be written: {error.strerror}. Name a new file in a folder that you can write to.")
+        return False
+    _line(f"{path} has every reading, the GPU's model and the driver's version, and no names of people or files.")
+    return healthy
 
 
 def _line(text: str) -> None:
     print(plain(text, one_line=False), flush=True)
 
 
-def _check_machine() -> bool:
+def _check_machine() -> None:
     try:
         Table().snapshot()
         stage(os.getpid, gpus=0, timeout=_TRIAL_SECONDS)()
     except VacateError as error:
         _line(f"Stages cannot run: {error}")
-        return False
+        raise SystemExit(terminal.FAILED) from None
     _line(f"Workers start and are torn down. Leases are kept in {runtime.folder()}.")
-    return True
 
 
 def _check_device(driver: drivers.Driver, device: Device) -> bool:

@@ -18,7 +18,7 @@ from vacate_stages.process.descriptors import Private
 from .._errors import WorkspaceError, remedy_for
 from . import upkeep
 
-PREFIX = "vacate-scratch-"  # not the first release's prefix, since its folders are not locked
+PREFIX = "vacate-scratch-"
 _SWEEP_SHARE = 0.005  # of the time, so that a crowded TMPDIR does not slow down every call
 
 _next_sweep: dict[str, float] = {}

@@ -16,7 +16,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
 
 
 def in_use() -> list[Framework]:
-    return [framework for framework in FRAMEWORKS if framework.name in sys.modules]
+    return [framework for framework in FRAMEWORKS if sys.modules.get(framework.name)]  # None blocks an import
 
 
 def out_of_memory_in(error: BaseException) -> Framework | None:

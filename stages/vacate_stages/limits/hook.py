@@ -13,7 +13,7 @@ Action = Callable[[ModuleType], None]
 def after_import(actions: Mapping[str, Action]) -> None:
     waiting = {}
     for name, action in actions.items():
-        if name in sys.modules:
+        if sys.modules.get(name):
             action(sys.modules[name])
         else:
             waiting[name] = action

@@ -163,11 +163,8 @@ class Monitor:
         """Also for after the tree's death, which may be what shows whose an entry was."""
         for watch in self.sampler.gpus:
             breach = self.budgets.review(watch, counts.get(watch.uuid))
-            if (
-                breach
-                and not self._made_room(watch.uuid, breach)
-                and breach.peak > (self.breach.peak if self.breach else 0)
-            ):
+            is_worse = breach and breach.peak > (self.breach.peak if self.breach else 0)
+            if breach and is_worse and not self._made_room(watch.uuid, breach):
                 self.breach = breach
 
     def _made_room(self, uuid: str, breach: Breach) -> bool:

@@ -1,0 +1,95 @@
+"""`vacate doctor --record`: run each scenario on one device, and keep all that the driver showed."""
+
+import importlib.util
+import platform
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from vacate_monitors import traces
+from vacate_monitors.drivers import Driver
+from vacate_monitors.drivers.readings import Device
+from vacate_monitors.samples import Sample
+from vacate_monitors.units import format_size
+from vacate_monitors.verdict import Verdict
+from vacate_stages import scenarios
+
+from .._core import direct
+from .._core.gate import Outcome
+from .._core.spec import RunContext, StageSpec
+from .._errors import MemoryLimitError, StageCrashedError
+from .._options import Options
+
+_SECONDS = {"timeout": 300, "release_timeout": 30}
+_SECONDS_AFTER_THE_VERDICT = 0.5
+_SKIPPED = "sees no GPU"
+
+
+class _Trial(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    expected: str = "returned"
+    arguments: tuple[str, ...] = ()
+    options: dict[str, Any] = {}  # noqa: RUF012 - it is never changed
+
+
+def _trials() -> Iterator[_Trial]:
+    yield _Trial("clean exit", scenarios.clean_exit)
+    yield _Trial("kill", scenarios.kill, "crashed")
+    yield _Trial("child", scenarios.child)
+    yield _Trial("lag", scenarios.lag)
+    yield _Trial("managed memory", scenarios.managed_memory)
+    for name in filter(importlib.util.find_spec, scenarios.ONES):
+        yield _Trial(f"cap of {name}", scenarios.fill, "capped", (name,), {"gpu_memory": scenarios.CAP_BUDGET})
+
+
+def record(driver: Driver, device: Device, file: IO[bytes], say: Callable[[str], None]) -> bool:
+    """True if every scenario went as it should."""
+    file.write(
+        traces.encode([traces.Header(1, driver.version(), device.name, device.capacity, platform.python_version())])
+    )
+    healthy = True
+    for trial in _trials():
+        lines, result = _run(driver, device, trial)
+        file.write(traces.encode([*lines, result]))
+        file.flush()  # a later scenario may hang the driver
+        as_expected = result.verdict is Verdict.RELEASED and result.outcome in (trial.expected, _SKIPPED)
+        remark = (
+            ""
+            if as_expected
+            else f" It should have {'been ' * (trial.expected == 'capped')}{trial.expected} and been released."
+        )
+        say(f"  {trial.name}: {result.outcome}, {result.verdict}, peak {format_size(result.peak)}.{remark}")
+        healthy &= as_expected
+    return healthy
+
+
+def _run(driver: Driver, device: Device, trial: _Trial) -> tuple[list[traces.Line], traces.Result]:
+    began = time.time()
+    lines: list[traces.Line] = [traces.Scenario(trial.name)]
+
+    def keep(_: str, sample: Sample) -> None:
+        lines.append(traces.Look(msgspec.structs.replace(sample, at=round(sample.at - began, 4))))
+
+    def emit(kind: str, message: str, done: int | None = None, total: int | None = None) -> None:
+        lines.append(traces.Event(round(time.time() - began, 4), str(kind)))  # a message can name others' stages
+
+    given = {**_SECONDS, **trial.options, "on_unreleased": "warn", "env": {"CUDA_VISIBLE_DEVICES": device.uuid}}
+    spec = StageSpec(trial.function, "doctor", Options().changed(given))
+    outcome = direct.call(
+        spec, trial.arguments, {}, direct.DropWithheld(), RunContext(driver, emit=emit, recorder=keep)
+    )
+    time.sleep(_SECONDS_AFTER_THE_VERDICT)
+    report, later = outcome.report, driver.read(device.memory_id).used
+    return lines, traces.Result(report.verdict, report.gpu_peak_bytes, _how_it_ended(outcome), later)
+
+
+def _how_it_ended(outcome: Outcome) -> str:
+    """An error's text can have paths in it, so only its class is kept."""
+    if (error := outcome.error) is None:
+        return _SKIPPED if outcome.value is False else "returned"
+    if isinstance(error, MemoryLimitError):
+        return "capped" if error.__cause__ else "ended by the watchdog"
+    return "crashed" if isinstance(error, StageCrashedError) else f"raised {type(error).__name__}"
