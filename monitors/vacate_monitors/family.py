@@ -8,6 +8,7 @@ from .samples import CudaUse
 
 # No process makes a CUDA context without touching more pages than this. `true` touches about a hundred.
 FEWEST_PAGES_FOR_CUDA = 500
+_MOST_SEARCHES = 3
 
 
 class Endings(NamedTuple):
@@ -31,7 +32,7 @@ class Family:
         self.cuda: dict[int, CudaUse] = {}
         self.had_children = False
         self.worker_is_done = False
-        self._dead_pages = self._pages_of_the_dead([])
+        self._dead_pages = self._pages_reaped_by_root()
         self._pages_seen = {one.pid: one.faults for one in self.alive}
         self._late_forks: set[int] = set()
         self._exiting: set[int] = set()
@@ -39,10 +40,10 @@ class Family:
 
     def scan(self, *, dead: bool = False) -> Endings:
         """With `dead`, nothing of the tree is left, and `root` may already have its next worker."""
-        found = [] if dead else processes.descendants(self.root)
+        pages = self._dead_pages
+        found, self._dead_pages = self._find_with_pages_of_the_dead(dead=dead)
         before, self.alive = {one.pid: one for one in self.alive}, [one for one in found if not one.exiting]
         ended = before.keys() - {one.pid for one in self.alive}
-        pages, self._dead_pages = self._dead_pages, self._pages_of_the_dead(found)
         # The kernel adds a dead process's page faults to its parent's, so even one that was never seen shows.
         touched = self._dead_pages - pages - sum(self._pages_seen.get(pid, 0) for pid in ended)
         # What this scan shows may have happened after the devices were last read, so it counts from the next on.
@@ -73,9 +74,18 @@ class Family:
     def _is_quiet(self, ended: set[int]) -> bool:
         return self.worker_is_done and ended == {self.worker}
 
-    def _pages_of_the_dead(self, found: list[Process]) -> int:
-        reaped = sum(one.reaped_faults for one in (*found, processes.find(self.root)) if one)
-        return reaped + sum(one.faults for one in found if one.exiting)
+    def _find_with_pages_of_the_dead(self, *, dead: bool) -> tuple[list[Process], int]:
+        """A process that is reaped during the search would count twice, or not at all, so then it is made again."""
+        for _ in range(_MOST_SEARCHES):
+            reaped = self._pages_reaped_by_root()
+            found = [] if dead else processes.descendants(self.root)
+            if dead or reaped == self._pages_reaped_by_root():
+                break
+        return found, reaped + sum(one.reaped_faults + one.faults * one.exiting for one in found)
+
+    def _pages_reaped_by_root(self) -> int:
+        root = processes.find(self.root)
+        return root.reaped_faults if root else 0
 
     def _note_late_forks(self, before: dict[int, Process]) -> None:
         """CUDA cannot be used in a fork of a process that has a context, and a data loader makes many."""

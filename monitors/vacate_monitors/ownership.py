@@ -27,6 +27,7 @@ class Ownership(msgspec.Struct):
     ours: dict[int, int] = {}  # the PID behind each entry that is known to be ours
     candidates: dict[int, set[int]] = {}  # the PIDs that each of the doubtful entries may belong to
     peaks: dict[int, int] = {}  # by candidate: the most that the stage has held, if that one is ours
+    outlasting: dict[int, int] = {}  # candidates that stay after another has left late, with the peak if that was ours
     peak: int = 0  # the most that it is known to have held
     view: View | None = None  # None until an entry has proved to be ours
     listed: dict[int, bool] = {}  # the processes that /proc has shown an entry for, with whether that had a size
@@ -44,6 +45,11 @@ class Ownership(msgspec.Struct):
             long_dead = pids.isdisjoint({*self.alive, *self.dying}) and entry in before
             if entry in gone or not pids or (long_dead and self._size(entry) > (before[entry] or 0)):
                 del self.candidates[entry]  # the dead do not grow
+        for entry in self.outlasting.keys() & self.candidates.keys() & sample.outsiders:
+            del self.candidates[entry]
+            self.peak = max(self.peak, self.outlasting[entry])
+            self.view = self.view or (View.HOST_PIDS if self._size(entry) else View.NO_SIZES)
+        self.outlasting = {entry: peak for entry, peak in self.outlasting.items() if entry in self.candidates}
         self.peak = max(self.peak, self._known())
         self.peaks = {one: max(self.peaks.get(one, 0), self.least(including=one)) for one in self.candidates}
         return Departures(
@@ -71,8 +77,11 @@ class Ownership(msgspec.Struct):
         dead = {pid for one in leaving for pid in self.candidates[one] if pid not in self.alive} - {UNSEEN}
         if dead <= self.dying and len(leaving) >= len(dead):
             self.candidates = {entry: pids - dead for entry, pids in self.candidates.items()}
-        if dead and not any(pids & dead for entry, pids in self.candidates.items() if entry not in leaving):
-            self.peak = max(self.peak, min(self.peaks.get(one, 0) for one in leaving))
+        peak = min((self.peaks.get(one, 0) for one in leaving), default=0)
+        if staying := [entry for entry, pids in self.candidates.items() if pids & dead and entry not in leaving]:
+            self.outlasting |= {entry: max(peak, self.outlasting.get(entry, 0)) for entry in staying}
+        elif dead:
+            self.peak = max(self.peak, peak)
             self.view = self.view or (View.HOST_PIDS if all(before[one] for one in leaving) else View.NO_SIZES)
         return leaving
 

@@ -34,7 +34,7 @@ class Sample(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str | None = None  # the reading failed, and says nothing else
     cgroup: int | None = None  # the use of our cgroup, where the driver keeps that
     ours: dict[int, int] = {}  # the PID behind each new entry that /proc shows to be the stage's
-    outsiders: frozenset[int] = frozenset()  # new entries that /proc shows to be other programs'
+    outsiders: frozenset[int] = frozenset()  # entries that /proc or a sibling's lease shows to be another's
     processes: dict[int, CudaUse] = {}  # the stage's live processes that have CUDA loaded, by PID
     elsewhere: frozenset[int] = frozenset()  # processes of the stage that are listed on another device
     ending: bool = False  # a process of the stage is ending, or has ended since the last sample

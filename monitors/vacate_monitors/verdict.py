@@ -68,6 +68,7 @@ def _weigh(account: Account) -> _Finding:
     if account.error:
         return Verdict.UNVERIFIED, f"{label} could not be read: {account.error}", None
     has_one_candidate = [UNSEEN in pids for pids in entries.candidates.values()] == [False]
+    has_one_candidate &= not entries.outlasting
     if listed := entries.ours or (entries.candidates if has_one_candidate else {}):
         sizes = [entries.sizes[one] for one in listed]
         held = sum(filter(None, sizes)) if all(sizes) else None

@@ -11,7 +11,7 @@ from . import processes
 from .account import Account
 from .baseline import DeviceBaseline
 from .drivers import Driver
-from .drivers.readings import Device, Reading
+from .drivers.readings import Device, Reading, has_shrunk
 from .samples import TOLERANCE, Sample, total
 from .series import Series
 from .verdict import Judgement, judge
@@ -19,7 +19,7 @@ from .verdict import Judgement, judge
 Recorder = Callable[[str, Sample], None]  # is given a device's UUID and each of its samples
 
 # A listed process that takes memory and frees it again between two queries fools the check for torn readings.
-# So beside listed processes, a change counts only once this many readings agree.
+# So beside listed processes, a change counts only once several readings agree, and many if one has been seen to free.
 _REPEATS, _REPEATS_UNDER_CHURN, _MOST_READINGS = 3, 12, 60
 _UNKNOWN_SECONDS = 3.0  # for which strangers that were there at the start are not yet trusted to stay still
 
@@ -38,7 +38,7 @@ class _Reader:
         before, votes = _gist(self.last), collections.Counter[object]()
         for _ in range(_MOST_READINGS):
             earlier, self.last = self.last, self._driver.read(self._uuid)
-            self._churn |= self.last.torn or (bool(votes) and earlier.entries != self.last.entries)
+            self._churn |= self.last.torn or has_shrunk(earlier.entries, self.last.entries)
             if self.last.error and self.last.torn:
                 if not votes:
                     break
@@ -62,6 +62,7 @@ class DeviceWatch:
         self.device: Device | None = None  # None if this goes on from a stored baseline
         self.used = Series()  # the whole device's
         self.recorder: Recorder | None = None
+        self.siblings_entries: set[int] = set()  # for the next sample
         self._reader, self._began = _Reader(driver, uuid), time.time()
         self._ended = self._judged = False
 
@@ -102,7 +103,7 @@ class DeviceWatch:
 
     def enter(self, root: int | None, **about_the_tree: Any) -> None:
         """Add the last reading to the account. Our tree is what descends from `root`, which is None once it is dead."""
-        ours, outsiders = {}, set()
+        ours, outsiders, self.siblings_entries = {}, self.siblings_entries, set()
         for entry in (self.reading.entries or {}).keys() - self.account.entries.sizes.keys():
             # A PID from another namespace can equal that of any local process, so the number alone proves nothing.
             if (owner := processes.owner_of(entry)) and root and processes.is_within(owner.pid, root):

@@ -126,3 +126,19 @@ def test_a_foreign_entry_that_comes_after_the_start_of_cuda_is_a_strangers():
     dead = sample(4, 4000, {71: 1000, 72: 3000}, ending=True)
     assert judge_samples("GPU 0", [sample(0, 0), *running, beside, dead]).held == 1000 * MiB
     assert judge_samples("GPU 0", [sample(0, 0), *running, beside, dead, sample(5, 3000, {72: 3000})]).clear
+
+
+def test_of_two_candidates_the_one_that_outlasts_a_late_leaver_is_in_doubt_until_a_sibling_claims_it():
+    both = {71: 1000, 72: 3000}
+    samples = [sample(0, 0), sample(1, 4000, both, processes=ON_DEVICE), sample(2, 4000, both, ending=True)]
+    samples += [sample(2.1, 4000, both), sample(2.3, 3000, {72: 3000})]
+    assert judge_samples("GPU 0", samples).verdict == "unverified"
+    account = Account.open("GPU 0", samples[0])
+    for one in [*samples[1:], sample(2.4, 3000, {72: 3000}, outsiders=frozenset({72}))]:
+        account.add(one)
+    assert (judge(account).verdict, account.entries.peak) == ("released", 1000 * MiB)
+
+
+def test_no_sibling_can_claim_a_candidate_unless_another_has_left_in_its_place():
+    samples = [sample(0, 0), sample(1, 1000, {71: 1000}, processes=ON_DEVICE), sample(2, 1000, {71: 1000}, ending=True)]
+    assert judge_samples("GPU 0", [*samples, sample(3, 1000, {71: 1000}, outsiders=frozenset({71}))]).verdict == "held"

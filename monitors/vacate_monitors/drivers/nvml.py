@@ -11,7 +11,7 @@ import pynvml
 
 from .. import processes
 from . import deadline
-from .readings import NO_MIG_INSTANCE, Device, Inventory, Reading
+from .readings import NO_MIG_INSTANCE, Device, Inventory, Reading, has_shrunk
 
 ATTACH_SECONDS = 20.0  # without persistence mode, attaching a GPU takes seconds
 QUERY_SECONDS = 5.0
@@ -270,10 +270,12 @@ def _read_untorn(handles: Sequence[Any]) -> Reading:
     if first and first[1] <= _IDLE_BYTES and _process_lists(handles, ["Compute"]).entries == {}:
         return Reading(used=first[1], entries={}, cgroup=_cgroup_use(handles[0]))
     after = _process_lists(handles)
-    for attempt in range(_TRIES):
+    torn = False
+    for _ in range(_TRIES):
         before, first = after, _memory(handles[0])
         cgroup = _cgroup_use(handles[0])
         second, after = _memory(handles[0]), _process_lists(handles)
         if before == after and first == second:
-            return Reading(used=first[1] if first else None, torn=attempt > 0, cgroup=cgroup, **after._asdict())
+            return Reading(used=first[1] if first else None, torn=torn, cgroup=cgroup, **after._asdict())
+        torn |= has_shrunk(before.entries, after.entries)
     return Reading(error="the device's memory changed during every reading", torn=True)

@@ -46,7 +46,12 @@ class Reading:
     used: int | None = None  # None: the device has no total (unified memory)
     entries: Mapping[int, int | None] | None = None  # bytes by listed ID; None: the list was refused
     error: str | None = None
-    torn: bool = False  # memory moved during an earlier try at this reading
+    torn: bool = False  # a listed process freed memory during this reading or, with an `error`, memory never held still
     compute: frozenset[int] = frozenset()  # the IDs that are CUDA processes, as opposed to graphics or MPS clients
     mps_clients: frozenset[int] = frozenset()
     cgroup: int | None = None  # the use of the caller's cgroup, where the driver keeps that
+
+
+def has_shrunk(before: Mapping[int, int | None] | None, after: Mapping[int, int | None] | None) -> bool:
+    """Whether a process that is in both lists has freed memory."""
+    return any((size or 0) < ((before or {}).get(entry) or 0) for entry, size in (after or {}).items())

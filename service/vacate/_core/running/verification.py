@@ -96,6 +96,11 @@ class Verification:
     def _with_siblings(self, judgement: Judgement, doubtful: list[str], siblings: Siblings) -> Judgement:
         """A sibling's end may remove the doubt, so it is named, and a warm one is asked to leave."""
         running = [one for one in siblings.on(doubtful) or () if one.alive and one.state == "running"]
+        for watch in self._watches:
+            uses = (one.use[watch.uuid] for one in running if watch.uuid in one.use)
+            watch.siblings_entries = {entry for use in uses for entry in use.entries} & {
+                *watch.account.entries.outlasting
+            }
         for warm in (one for one in running if one.kind == "warm"):
             if time.monotonic() - self._began > _BEFORE_BLAMING_WARM_SECONDS:
                 siblings.ask_to_leave(warm)
