@@ -106,6 +106,24 @@ def round_trips(mebibytes):
     return times
 
 
+def large_global():
+    """The times of a small warm call, and of one whose function also reaches a table of 200 MB."""
+    import numpy as np
+
+    import vacate
+
+    def with_table(table):
+        return vacate.stage(lambda at: int(table[at]), gpu_memory="1GiB", keep_warm=60)
+
+    ways = {"vacate": with_table(np.ones(2)), "with 200 MB": with_table(np.ones(25_000_000))}
+    times = {name: [] for name in ways}
+    for _ in range(6):
+        for name, call in ways.items():
+            call(1)
+            times[name] += [timed(call, 1) for _ in range(200)]
+    return times
+
+
 def give_way(lag):
     """Seconds to a trainer's start, from its request and from the driver's release of an idle warm worker."""
     import vacate

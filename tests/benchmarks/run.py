@@ -205,8 +205,9 @@ def trivial_map():
 
 def round_trips():
     show("A small call on a session", job("round_trips", 0, program=ONCE)[0])
+    show("A small warm call", job("large_global", program=ONCE)[0])
     touch_free_memory()
-    show("The same with 64 MiB each way", job("round_trips", 64, program=ONCE)[0])
+    show("A call with 64 MiB each way", job("round_trips", 64, program=ONCE)[0])
 
 
 def give_way():

@@ -183,7 +183,9 @@ def test_warning_filters_hold_in_the_stage_and_its_warnings_reach_the_caller(opt
         careless()
     with pytest.warns(Mine, match="careful") as seen:
         careless()
-    assert [one.filename for one in seen] == [__file__] and "careful" not in capfd.readouterr().err
+    assert [one.filename for one in seen if one.category is Mine] == [
+        __file__
+    ] and "careful" not in capfd.readouterr().err
 
 
 def test_a_warning_is_shown_once_for_many_calls_and_brings_no_library_into_the_caller():

@@ -62,10 +62,10 @@ def exit_in(manifest: Manifest) -> WorkerExit:
     return WorkerExit(report_from_dict(manifest.report), manifest.judgement, manifest.baselines)
 
 
-def reuse(spec: StageSpec, manifest: Manifest, shelves: WorkspaceDestination, context: RunContext) -> Outcome:
-    sealed = Sealed(str(shelves.run.workspace.folder(manifest.attempt) / VALUE_FILE))
+def reuse(spec: StageSpec, manifest: Manifest, destination: WorkspaceDestination, context: RunContext) -> Outcome:
+    sealed = Sealed(str(destination.run.workspace.folder(manifest.attempt) / VALUE_FILE))
     ended = verified_again(spec, exit_in(manifest), context)
-    return Gate(spec.options, shelves).decide(dataclasses.replace(ended, sealed=sealed))
+    return Gate(spec.options, destination).decide(dataclasses.replace(ended, sealed=sealed))
 
 
 def verified_again(spec: StageSpec, stored: WorkerExit, context: RunContext) -> WorkerExit:

@@ -38,13 +38,13 @@ _POLL_SECONDS = 0.02
 class MapTask:
     spec: StageSpec
     options: mapping.MapOptions
-    shelves: WorkspaceDestination
+    destination: WorkspaceDestination
     keys: Keys
     shelved: set[str] | None  # the attempts that had a manifest when the run began; None unless it resumes
 
     def run(self, read_iterables: Callable[[], list[Any]], request: Request, context: RunContext) -> Outcome:
         spec, folder = self.spec, request.folder
-        with contextlib.closing(_RememberedResults(folder, self.shelves, self.keys)) as results:
+        with contextlib.closing(_RememberedResults(folder, self.destination, self.keys)) as results:
             try:
                 check_iterables(spec, iterables := read_iterables())
                 if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
@@ -53,7 +53,9 @@ class MapTask:
                 outcome = mapping.Run(spec, request, self.options, results, results, context).take(iterables)
                 if not (results.same and outcome.published):
                     return outcome
-                return reuse(as_published(spec).with_options(publish_to=None), results.same, results.shelves(), context)
+                return reuse(
+                    as_published(spec).with_options(publish_to=None), results.same, results.destination(), context
+                )
             finally:
                 if not (results.computed or results.shelved or os.path.isdir(request.output_dir)):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -73,15 +75,15 @@ class _RememberedResults(Results):
 
     next_step = WorkspaceDestination.next_step
 
-    def __init__(self, folder: Path, shelves: WorkspaceDestination, keys: Keys) -> None:
+    def __init__(self, folder: Path, destination: WorkspaceDestination, keys: Keys) -> None:
         super().__init__(folder, temporary=False)
-        self.log = items.ItemLog(folder, items.Header(FORMAT, shelves.key.id, time.time()))
+        self.log = items.ItemLog(folder, items.Header(FORMAT, destination.key.id, time.time()))
         self.computed = self.shelved = False
         self.same: Manifest | None = None  # a published result that stands for this one
-        self._shelves, self._keys, self._run = shelves, keys, shelves.run
-        self._all_keys = hashlib.sha256(shelves.key.id.encode())
+        self._destination, self._keys, self._run = destination, keys, destination.run
+        self._all_keys = hashlib.sha256(destination.key.id.encode())
         self._all_items = hashlib.sha256()
-        self._refers = set(shelves.key.refers)
+        self._refers = set(destination.key.refers)
         self._unfinished: dict[int, bytes | None] = {}  # the keys of the items that are being computed
         self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
         self._used: dict[tuple[Path, int], WorkerExit] = {}  # by attempt and worker
@@ -91,7 +93,7 @@ class _RememberedResults(Results):
     def find_earlier(self, spec: StageSpec, context: RunContext, shelved: set[str]) -> WorkerExit | None:
         """Read the earlier attempts, and verify the workers that had no verdict. Gives one that is still not clear."""
         gate, superseded = Gate(spec.options, self), False
-        attempts = items.attempts_of(self._run.workspace, self._shelves.key.id, self.folder.name)
+        attempts = items.attempts_of(self._run.workspace, self._destination.key.id, self.folder.name)
         # Of two overlapping runs, the one whose result stands comes first, so that its dependants keep their keys.
         for folder, header in sorted(attempts, key=lambda one: one[1].finished and one[0].name not in shelved):
             with contextlib.suppress(FileNotFoundError):  # `vacate gc` has just removed it
@@ -188,23 +190,23 @@ class _RememberedResults(Results):
             self.folder, items.WorkerNote(worker, baselines, ending.report.to_dict(), ending.judgement, spoiled)
         )
 
-    def shelves(self) -> WorkspaceDestination:
-        key = self._shelves.key
+    def destination(self) -> WorkspaceDestination:
+        key = self._destination.key
         subject = hashlib.sha256(key.subject.encode() + self._all_items.digest()).hexdigest()
         return dataclasses.replace(
-            self._shelves, key=Key(self._all_keys.hexdigest()[:40], key.parts, key.refers, None, subject)
+            self._destination, key=Key(self._all_keys.hexdigest()[:40], key.parts, key.refers, None, subject)
         )
 
     def publish(self, sealed: Sealed, ended: WorkerExit) -> None:
-        workspace, shelves = self._run.workspace, self.shelves()
-        workspace.manifest_path("withheld", self._shelves.key.id).unlink(missing_ok=True)
+        workspace, destination = self._run.workspace, self.destination()
+        workspace.manifest_path("withheld", self._destination.key.id).unlink(missing_ok=True)
         for folder in {self.folder, *(folder for folder, _ in self._used)} if ended.baselines else ():
             for note in items.workers_in(folder).values():
                 if note.baselines and (folder == self.folder or (folder, note.worker) in self._used):
                     items.note_worker(folder, msgspec.structs.replace(note, waived=True))
         # Keeping the earlier result keeps the keys of the stages that depend on it.
         if self._all_recalled and (
-            same := workspace.read(workspace.manifest_path("published", shelves.key.id), Manifest)
+            same := workspace.read(workspace.manifest_path("published", destination.key.id), Manifest)
         ):
             self._run.claim([same.attempt])
             header = workspace.read(workspace.folder(same.attempt) / MAP_FILE, items.Header)
@@ -212,12 +214,12 @@ class _RememberedResults(Results):
                 self.same = same
                 return
         self.log.finish(self._origins)
-        shelves.publish(sealed, ended)
+        destination.publish(sealed, ended)
         self.shelved = True
 
     def withhold(self, sealed: Sealed, ended: WorkerExit) -> Sequence[Path]:
         self._run.claim([sealed.folder.name])
-        return self._shelves.withhold(sealed, ended)
+        return self._destination.withhold(sealed, ended)
 
     def close(self) -> None:
         super().close()

@@ -55,13 +55,13 @@ class Tasks:
             return self._prepare_map(step)
         spec, args, kwargs, _ = step.call
         key = self._key(step)
-        shelves, note = WorkspaceDestination(self._run, step.slot, key), ""
+        destination, note = WorkspaceDestination(self._run, step.slot, key), ""
         if self._resume:
             stored = self._find(step, key)
             if not isinstance(stored, str):
                 attempt = stored[1].attempt
                 log.info("vacate: stage %r is reused from %s", step.name, self._workspace.folder(attempt))
-                return Task(attempt, "reusing its stored result", functools.partial(reuse, *stored, shelves))
+                return Task(attempt, "reusing its stored result", functools.partial(reuse, *stored, destination))
             note = f"not reused: {stored}"
             level = logging.WARNING if step.slot in self._earlier else logging.INFO
             log.log(level, "vacate: %s is %s", spec.who, note, extra=ALSO_AN_EVENT)
@@ -69,7 +69,7 @@ class Tasks:
         return Task(
             request.folder.name,
             note,
-            functools.partial(self._with_checkpoint, key, request, functools.partial(_compute, spec, shelves)),
+            functools.partial(self._with_checkpoint, key, request, functools.partial(_compute, spec, destination)),
         )
 
     def _prepare_map(self, step: Step) -> Task:
@@ -169,8 +169,8 @@ class Tasks:
         return dataclasses.replace(request, libraries=all_libraries(request.libraries, *found))
 
 
-def _compute(spec: StageSpec, shelves: WorkspaceDestination, request: Request, context: RunContext) -> Outcome:
-    outcome = retry_loop.run_once(spec, request, shelves, context)
+def _compute(spec: StageSpec, destination: WorkspaceDestination, request: Request, context: RunContext) -> Outcome:
+    outcome = retry_loop.run_once(spec, request, destination, context)
     if outcome.report.status in (Status.FAILED, Status.SKIPPED):  # only the files that it wrote can be of use
         with contextlib.suppress(OSError):
             for name in (REQUEST_FILE, VALUE_FILE, REFERS_FILE):

@@ -52,9 +52,9 @@ class Lease:
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
         self.record = LeaseRecord(FORMAT, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
         self.record.kind, self.record.release_timeout = kind, min(options.release_timeout, sys.float_info.max)
-        self.markers = EvictionFiles(self.table.root, self.record.id) if kind == "warm" else None
-        if self.markers:
-            self.markers.prepare()
+        self.eviction = EvictionFiles(self.table.root, self.record.id) if kind == "warm" else None
+        if self.eviction:
+            self.eviction.prepare()
         if reservation:
             self.record.use = {uuid: DeviceUse([os.getpid()]) for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one
@@ -146,8 +146,8 @@ class Lease:
         me = self.record
         use = {watch.uuid: _use_of(watch) for watch in watches}
         state = "verifying" if verifying else me.state, use, [watch.baseline() for watch in watches]
-        if verifying and self.markers:
-            self.markers.show_attention()
+        if verifying and self.eviction:
+            self.eviction.show_attention()
         with self._lock:
             if state != (me.state, me.use, me.baselines):
                 me.state, me.use, me.baselines = state
@@ -171,8 +171,8 @@ class Lease:
             if not self._over:
                 self._over = True
                 self._file.close(remove=verified)
-                if self.markers:
-                    self.markers.remove()
+                if self.eviction:
+                    self.eviction.remove()
 
 
 def _use_of(watch: DeviceWatch) -> DeviceUse:

@@ -59,8 +59,8 @@ class Table:
             if alive and record is None:  # without the lock, its owner may have been writing it
                 record, alive = _read_one(self.folder / name)
             if record and record.kind == "warm":
-                (markers := EvictionFiles(self.root, record.id)).read_into(record)
-                if record.dead_for >= 0 and markers.verdict():  # it is over, though its caller has yet to notice
+                (eviction := EvictionFiles(self.root, record.id)).read_into(record)
+                if record.dead_for >= 0 and eviction.verdict():  # it is over, though its caller has yet to notice
                     record.devices, record.baselines = [], []
             if record and (alive or record.baselines):
                 found.append(record)

@@ -1,8 +1,10 @@
 """Warnings about a stage that do not change its verdict."""
 
 import contextlib
+import functools
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,16 +17,22 @@ from vacate_stages.messages import KilledProcess
 from ..admission.placement import Placement
 from ..spec import StageSpec
 
-_told_of_own_memory: set[int] = set()  # processes, since each is told once
-_told_of_budgets: set[int] = set()
+
+@functools.cache
+def _times_told(topic: str, pid: int) -> Iterator[int]:
+    return itertools.count()
+
+
+def _is_news(topic: str) -> bool:
+    """Each process is told once."""
+    return not next(_times_told(topic, os.getpid()))
 
 
 def callers_own_memory(place: Placement, watches: Sequence[DeviceWatch]) -> list[str]:
     pid = os.getpid()
     own = [watch for watch in watches if pid in watch.account.entries.sizes]
-    if not own or (place.lease and place.lease.record.parent) or pid in _told_of_own_memory:
+    if not own or (place.lease and place.lease.record.parent) or not _is_news("own memory"):
         return []
-    _told_of_own_memory.add(pid)
     size = own[0].account.entries.sizes[pid]
     return [
         f"the calling process itself holds {format_size(size) if size else 'memory'} of GPU memory on "
@@ -33,9 +41,8 @@ def callers_own_memory(place: Placement, watches: Sequence[DeviceWatch]) -> list
 
 
 def unenforced_budget(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[str]:
-    if not watches or os.getpid() in _told_of_budgets:
+    if not watches or not _is_news("budget"):
         return []
-    _told_of_budgets.add(os.getpid())
     return [
         f"the watchdog cannot enforce gpu_memory for {spec.who} on {watches[0].account.label}, since a rise there "
         "may be another program's. The frameworks' caps still hold, and a worker that counts more than the "

@@ -95,10 +95,10 @@ class WorkerRun:
             with contextlib.ExitStack() as undo:
                 undo.callback(tree.close)
                 place, watches = _take_baselines(spec, place, context)
-                session = cls(spec, context, place, tree, watches, phases, first.output_dir)
-                session._start(first, env)
+                run = cls(spec, context, place, tree, watches, phases, first.output_dir)
+                run._start(first, env)
                 undo.pop_all()
-            return session
+            return run
         except BaseException as error:
             place.release()
             if isinstance(error, launcher.LaunchError):
@@ -107,7 +107,7 @@ class WorkerRun:
 
     def _start(self, first: Request, env: Mapping[str, str]) -> None:
         spec, lease = self._spec, self._place.lease
-        markers = lease.markers if lease else None
+        eviction = lease.eviction if lease else None
         idle = spec.options.keep_warm if spec.kind == "warm" else None
         if lease:
             lease.update(self._monitor.sampler.gpus)
@@ -122,8 +122,8 @@ class WorkerRun:
             on_progress=functools.partial(self._context.emit, EventKind.PROGRESS),
             on_importing=functools.partial(preloads.prepare_for_next, spec, first.libraries),
             on_growth=self._monitor.look_now,
-            keep_warm=KeepWarm(idle, str(markers.asked) if markers else None) if idle else None,
-            ended=str(markers.ended) if markers else None,
+            keep_warm=KeepWarm(idle, str(eviction.asked) if eviction else None) if idle else None,
+            ended=str(eviction.ended) if eviction else None,
         )
         self._tree.start(setup)
 
@@ -338,7 +338,7 @@ class WorkerRun:
             doubts.append("its processes were not seen to end")
         judgements = [Judgement(Verdict.UNVERIFIED, doubt) for doubt in doubts]
         if watches := self._monitor.sampler.gpus:
-            verification = Verification(watches, self._place.siblings, lease.markers if lease else None)
+            verification = Verification(watches, self._place.siblings, lease.eviction if lease else None)
             notice, timeout = Notice(spec.who, context.emit), spec.options.release_timeout
             on_wait = functools.partial(lease.update, watches, verifying=True) if lease else lambda: None
             judgements.append(with_holders(await_release(verification, timeout, context.cancel, notice, on_wait)))
