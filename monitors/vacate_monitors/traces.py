@@ -46,7 +46,7 @@ Line = Header | Scenario | Look | Event | Result
 
 
 def encode(lines: Iterable[Line]) -> bytes:
-    return msgspec.json.Encoder(order="deterministic").encode_lines(lines)
+    return msgspec.json.Encoder().encode_lines(lines)
 
 
 def decode(text: bytes) -> list[Line]:

@@ -76,7 +76,8 @@ def _run(driver: Driver, device: Device, trial: _Trial) -> tuple[list[traces.Lin
     def emit(kind: str, message: str, done: int | None = None, total: int | None = None) -> None:
         lines.append(traces.Event(round(time.time() - began, 4), str(kind)))  # a message can name others' stages
 
-    given = {**_SECONDS, **trial.options, "on_unreleased": "warn", "env": {"CUDA_VISIBLE_DEVICES": device.uuid}}
+    env = {"CUDA_VISIBLE_DEVICES": device.uuid, "TF_CPP_MIN_LOG_LEVEL": "3"}  # reaching its cap would log pages
+    given = {**_SECONDS, **trial.options, "on_unreleased": "warn", "env": env}
     spec = StageSpec(trial.function, "doctor", Options().changed(given))
     outcome = direct.call(
         spec, trial.arguments, {}, direct.DropWithheld(), RunContext(driver, emit=emit, recorder=keep)
