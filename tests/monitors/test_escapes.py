@@ -134,7 +134,7 @@ def test_a_brief_child_is_noticed_where_the_driver_lists_dead_processes(two):
 
 def test_a_stray_that_escapes_during_teardown_is_noticed(two):
     def leave_a_stray():
-        script = "trap './brief; exit' TERM; echo; while :; do sleep 0.01; done"
+        script = "trap 'trap \"\" TERM; ./brief; exit' TERM; echo; while :; do sleep 0.01; done"
         subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE).stdout.readline()
 
     two.set(hold_release=1)

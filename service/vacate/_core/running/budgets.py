@@ -1,5 +1,6 @@
 """Keep a stage's peak on each GPU, and say when it has passed its budget. Memory that may be another's never has."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ from vacate_monitors.samples import TOLERANCE, Count
 from vacate_monitors.watch import DeviceWatch
 
 from ..._leases.lease import Siblings
+
+_SECONDS_FOR_AN_ENTRY = 0.5  # by which a process's entry may come after its context, or leave before it
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,14 @@ class GpuBudgets:
         # A context shows in /proc, but its device does not. So only with one device must a candidate there be ours.
         self._trusts_candidates = devices == 1
         self._peaks: dict[str, int] = {}  # the most that it has held for certain, without managed memory
+        self._over_since: dict[str, float] = {}
         self._most_processes: dict[str, int] = {}
         self._shared: set[str] = set()  # devices whose rise may be partly a sibling's
 
-    def review(self, watch: DeviceWatch, count: Count | None = None) -> Breach | None:
+    def review(self, watch: DeviceWatch, count: Count | None = None, *, paused: bool = False) -> Breach | None:
+        """A worker that has `paused` is neither making a context nor ending one."""
         uuid, account, entries = watch.uuid, watch.account, watch.account.entries
-        use, basis = max(entries.peak, entries.least() if self._trusts_candidates else 0), ""
+        use, basis = max(entries.peak, self._among_candidates(watch, paused=paused)), ""
         if account.rise and self._is_ours_alone(watch):
             use, basis = (
                 max(use, account.rise - account.managed),
@@ -46,6 +51,15 @@ class GpuBudgets:
         if not (budget := self._budgets.get(uuid)) or peak <= budget:
             return None
         return Breach("gpu_memory", budget, peak, processes or self._most_processes[uuid] or 1, account.label, basis)
+
+    def _among_candidates(self, watch: DeviceWatch, *, paused: bool) -> int:
+        """While our own entry is missing for a moment, a neighbour's is the only candidate, and must not end us."""
+        least = watch.account.entries.least() if self._trusts_candidates else 0
+        if paused or least <= self._budgets.get(watch.uuid, least):
+            self._over_since.pop(watch.uuid, None)
+            return least
+        now = time.monotonic()
+        return least if now - self._over_since.setdefault(watch.uuid, now) >= _SECONDS_FOR_AN_ENTRY else 0
 
     @staticmethod
     def _is_ours_alone(watch: DeviceWatch) -> bool:

@@ -82,7 +82,7 @@ class Monitor:
                 KilledProcess(one.pid, one.name) for one in self.family.alive if one.pid != worker
             ]
             # A worker that never touched a GPU has changed nothing that the lease file says.
-            self._review(counts, tell_others=bool(self.family.cuda) or self.family.had_children)
+            self._review(counts, tell_others=bool(self.family.cuda) or self.family.had_children, paused=True)
 
     def _count(self, watch: DeviceWatch, leaving: Leaving) -> Count | None:
         worker = self.family.worker
@@ -139,7 +139,7 @@ class Monitor:
         try:
             if in_full:
                 self.sampler.sample()
-                self._review(self._counts_between_jobs() if paused else {}, tell_others=True)
+                self._review(self._counts_between_jobs() if paused else {}, tell_others=True, paused=paused)
             else:
                 self.sampler.look()
         except Exception as error:  # a stage that cannot be watched must not run on
@@ -150,19 +150,19 @@ class Monitor:
                 self._tree.stop()
         return self.stopped_at is None
 
-    def _review(self, counts: Mapping[str, Count], *, tell_others: bool) -> None:
+    def _review(self, counts: Mapping[str, Count], *, tell_others: bool, paused: bool) -> None:
         self._tree.known = self.family.alive
-        self.review_budgets(counts)
+        self.review_budgets(counts, paused=paused)
         if self._place.lease and tell_others:
             self._place.lease.update(self.sampler.gpus)
         host = self.sampler.host
         if self._host_budget and host.peak and host.peak > self._host_budget:
             self.breach = self.breach or Breach("host_memory", self._host_budget, host.peak, host.processes_at_peak)
 
-    def review_budgets(self, counts: Mapping[str, Count] = {}) -> None:
+    def review_budgets(self, counts: Mapping[str, Count] = {}, *, paused: bool = False) -> None:
         """Also for after the tree's death, which may be what shows whose an entry was."""
         for watch in self.sampler.gpus:
-            breach = self.budgets.review(watch, counts.get(watch.uuid))
+            breach = self.budgets.review(watch, counts.get(watch.uuid), paused=paused)
             is_worse = breach and breach.peak > (self.breach.peak if self.breach else 0)
             if breach and is_worse and not self._made_room(watch.uuid, breach):
                 self.breach = breach
