@@ -153,7 +153,7 @@ class Account(msgspec.Struct):
             return
         debts.owed += [count.size] * bool(count.size)
         # The rest is a stranger's doing, or the worker's own kernels, which it cannot count.
-        rest, stranger_at = others - earlier - debts.base, debts.stranger_at
+        rest, stranger_at = max(0, others - earlier) - debts.base, debts.stranger_at
         debts.move_base(at, rest)
         debts.stranger_at, debts.slack = at if rest < 0 else stranger_at, max(0, rest) * count.beside_siblings
 

@@ -142,3 +142,10 @@ def test_of_two_candidates_the_one_that_outlasts_a_late_leaver_is_in_doubt_until
 def test_no_sibling_can_claim_a_candidate_unless_another_has_left_in_its_place():
     samples = [sample(0, 0), sample(1, 1000, {71: 1000}, processes=ON_DEVICE), sample(2, 1000, {71: 1000}, ending=True)]
     assert judge_samples("GPU 0", [*samples, sample(3, 1000, {71: 1000}, outsiders=frozenset({71}))]).verdict == "held"
+
+
+def test_memory_in_doubt_that_the_worker_then_counts_is_not_taken_for_a_strangers_move():
+    account = Account.open("GPU 0", sample(0, 0))
+    account.add(sample(1, 1800, processes=ON_DEVICE, ending=True, unseen=True))
+    account.add(sample(2, 1800, processes=ON_DEVICE, count=Count(1, 1650 * MiB)))
+    assert (account.debts.base, account.debts.stranger_at) == (0, None)
