@@ -97,6 +97,7 @@ def test_with_two_gpus_the_cap_changes_no_current_device_and_makes_no_context_of
 
         cuda.device_count, cuda.set_per_process_memory_fraction = lambda: 2, set_fraction
         cuda.get_device_properties = lambda _: type("Properties", (), {"total_memory": 16 * GiB})
+        cuda.memory_reserved = simgpu.Ledger().used
         next(call for call, _ in cuda._queued_calls if call.__name__ == "cap_devices")()
         simgpu.use_device(0)
         wait_for(lambda: fractions)
