@@ -8,9 +8,10 @@ CORE_DEPENDENCIES = $(shell sed -n '/^dependencies = /,/^]/s/^ *\(".*"\),/\1/p' 
 PYTEST_FLAGS := -q --timeout 300
 LONG_TESTS := tests/stages/test_tensorflow.py tests/tft/test_jobs.py tests/tft/test_outputs.py tests/tft/test_places.py
 LONG_TESTS += tests/beam/test_inference.py tests/beam/test_beams_own.py tests/test_docs.py tests/test_installed.py
-LONG_TESTS += tests/testing/test_plugin.py tests/sharing tests/test_soak.py
+LONG_TESTS += tests/testing/test_plugin.py tests/sharing tests/test_soak.py tests/parity
 CORE_TESTS := tests/monitors/test_verdicts.py tests/monitors/test_escapes.py tests/ways tests/stages/test_teardown.py
 CORE_TESTS += tests/stages/test_like_a_plain_call.py tests/service/test_values.py tests/service/test_exec.py
+CORE_TESTS += tests/stages/test_threads.py tests/stages/test_randomness.py
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true
@@ -38,7 +39,7 @@ test: bytecode
 	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" $(addprefix --ignore ,$(LONG_TESTS))
 
 test-long: bytecode
-	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup $(LONG_TESTS)
+	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -k "not in_frameworks" $(LONG_TESTS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -58,7 +59,7 @@ campaign: $(VENV)/ready
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready
 	$(MAKE) gpu-wheels PYTHON=$(VENV)-frameworks/bin/python
-	$(VENV)-frameworks/bin/python -m pytest -q tests/frameworks
+	$(VENV)-frameworks/bin/python -m pytest -q -k "not in_standard and not in_tensorflow" tests/frameworks tests/parity
 	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python tests/gpu/offline.py $$(mktemp -u)
 
 # The core on the newest Python, without TensorFlow.
@@ -129,5 +130,5 @@ $(VENV)-newest/ready: $(VENV)/ready
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
 	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest \
-		sentence-transformers
+		sentence-transformers gin-config keras lightning mlflow-skinny optuna wandb
 	touch $@

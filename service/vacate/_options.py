@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 import math
 import os
 import re
@@ -63,13 +64,14 @@ class StageOptions(TypedDict, total=False):
     release_timeout: float
     on_unreleased: Literal["raise", "warn"]
     require_gpu: bool
-    gpu_ids: Literal["uuid", "index"]
+    gpu_ids: Literal["auto", "uuid", "index"]
     keep_warm: float | None
     env: Mapping[str, str] | None
     preload: Iterable[str] | None
     name: str | None
     version: str | None
     publish_to: str | os.PathLike[str] | None
+    setup: Callable[[], object] | None
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,11 @@ class Options:
     preload: tuple[str, ...] | None = None
     name: str | None = None
     version: str | None = None
-    gpu_ids: str = "uuid"
+    gpu_ids: str = "auto"
     keep_warm: float | None = None
     learns_budget: bool = False  # gpu_memory was given as "auto", and is None
     publish_to: str | None = None
+    setup: Callable[[], object] | None = None
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -148,10 +151,22 @@ def _size(option: str, value: Any) -> Size | None:
     return None if value is None or (option == "gpu_memory" and _is_auto(value)) else parse_size(option, value)
 
 
-def _either(one: str, other: str, option: str, value: Any) -> str:
-    if value not in (one, other):
-        raise ValueError(f"{option} must be {one!r} or {other!r}, not {value!r}")
+def _one_of(choices: tuple[str, ...], option: str, value: Any) -> str:
+    if value not in choices:
+        raise ValueError(f"{option} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}")
     return str(value)
+
+
+def _setup(option: str, value: Any) -> Any:
+    what = "a function that takes no arguments (functools.partial can give it some)"
+    if value is not None:
+        try:
+            inspect.signature(_typed(option, value, Callable, what), follow_wrapped=False).bind()
+        except TypeError:
+            raise TypeError(f"{option} must be {what}, not {value!r}") from None
+        except ValueError:  # it is built in, and has no signature
+            pass
+    return value
 
 
 def _env(option: str, value: Any) -> dict[str, str]:
@@ -197,12 +212,13 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "retries": _count,
     "release_timeout": _seconds,
     "keep_warm": _idle_seconds,
-    "on_unreleased": functools.partial(_either, "raise", "warn"),
-    "gpu_ids": functools.partial(_either, "uuid", "index"),
+    "on_unreleased": functools.partial(_one_of, ("raise", "warn")),
+    "gpu_ids": functools.partial(_one_of, ("auto", "uuid", "index")),
     "require_gpu": lambda option, value: _typed(option, value, bool, "True or False"),
     "env": _env,
     "preload": _modules,
     "name": _text,
     "version": _text,
     "publish_to": _path,
+    "setup": _setup,
 }

@@ -12,7 +12,8 @@ from vacate_stages.messages import Sealed
 from ._core.admission.deadlocks import DeadlockGuard
 from ._core.cancel import Cancel, Level, NotStarted
 from ._core.gate import Outcome, not_released
-from ._core.request import Call
+from ._core.randomness import Loan
+from ._core.request import Call, inherit
 from ._core.running.loaded_worker import LoadedWorker
 from ._core.spec import StageSpec
 from ._errors import MemoryNotReleasedError, StageError
@@ -67,7 +68,11 @@ class _Worker:
         loaded, cancel = self._loaded, Cancel()
         try:
             with cancel.deferring_signals(), loaded.turn(cancel):
-                if loaded.run(call, self._output_dir) is not None and loaded.loop.worker and not cancel.level:
+                if (
+                    loaded.run(call, inherit(self.spec), self._output_dir) is not None
+                    and loaded.loop.worker
+                    and not cancel.level
+                ):
                     return loaded.loop.worker.lease_id
                 loaded.close()
             self._raise_its_error()
@@ -82,8 +87,9 @@ class _Worker:
             raise StageError(f"{self.spec.who} belongs to the process that opened it. Open another in this fork.")
         with cancel.deferring_signals(), contextlib.suppress(NotStarted), loaded.turn(cancel):
             if worker := loaded.loop.worker:
-                with loaded.arguments((target, args, kwargs), _any_arguments) as written:
-                    answer = worker.submit(loaded.job(written, self._output_dir, own_output=False))
+                with loaded.arguments((target, args, kwargs), _any_arguments) as written, Loan() as loan:
+                    job = loaded.job(written, inherit(self.spec, seeds=False), self._output_dir, own_output=False)
+                    answer = loaded.submit(worker, job, loan)
                 if isinstance(answer, Sealed):
                     return loaded.open_early(answer, self._report)
                 if answer is not None:

@@ -11,12 +11,13 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mappin
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from vacate_stages.messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE
+from vacate_stages.messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Inherited
 from vacate_stages.process import jobs
 
 from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
 from ._core.gate import Outcome
+from ._core.request import inherit
 from ._core.spec import RunContext, StageSpec
 from ._maps import StageMap
 from ._nodes import BoundCall, Node
@@ -52,24 +53,31 @@ class Stage(Generic[P, T]):
 
     async def aio(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         """A call that leaves the event loop free. Cancelling it ends the stage and waits for its memory."""
-        value: T = (await awaiting.finished(functools.partial(self._call, args, kwargs))).result().value
+        call = functools.partial(self._call, args, kwargs, inherited=inherit(self._spec))
+        value: T = (await awaiting.finished(call)).result().value
         return value
 
     def local(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """For debugging: call the function in this process. No option applies, and no memory is freed or verified."""
+        """For debugging: call the function in this process. Only `setup` applies, and no memory is verified."""
         home = direct.new_home(self._spec)
         previous = _local.set({OUTPUT_VARIABLE: str(home / "files"), CHECKPOINT_VARIABLE: str(home / "checkpoint")})
         try:
+            if self._spec.options.setup and not vars(self).get("_is_set_up"):
+                jobs.run_to_the_end(self._spec.options.setup())
+                vars(self)["_is_set_up"] = True
             value: T = jobs.run_to_the_end(self.__wrapped__(*args, **kwargs))
             return value
         finally:
             _local.reset(previous)
             shutil.rmtree(home / "checkpoint", ignore_errors=True)
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel) -> Outcome:
+    def _call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel, inherited: Inherited | None = None
+    ) -> Outcome:
+        context = RunContext(cancel=cancel, inherited=inherited)
         if self._spec.options.keep_warm and not self._spec.options.publish_to:
-            return warm.call(self._spec, args, kwargs, RunContext(cancel=cancel))
-        return direct.call(self._spec, args, kwargs, context=RunContext(cancel=cancel))
+            return warm.call(self._spec, args, kwargs, context)
+        return direct.call(self._spec, args, kwargs, context=context)
 
     @property
     def map(self) -> StageMap[T]:

@@ -15,6 +15,7 @@ If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -128,13 +129,25 @@ class Accepted:
     pass
 
 
+class Inherited(NamedTuple):
+    """What a job takes over from the thread that asked for it."""
+
+    settings: Mapping[str, bytes] | None = None  # by library; None leaves them as the last job had them
+    seeds: Mapping[str, int] = {}  # by library
+    generators: Mapping[int, bytes | int] = {}  # a state or a seed for each generator object, by its id in the caller
+
+    def shifted(self, offset: int) -> "Inherited":
+        """For one of several jobs that share a draw of seeds."""
+        return self._replace(seeds={name: seed + offset for name, seed in self.seeds.items()})
+
+
 class Job(NamedTuple):
     """A request is a function with its arguments. In place of the function, it may name the worker's kept value."""
 
     request: bytes | str  # itself if it is small, or else its path
     # The value stays in the `worker`, or goes to a `file` at `result`, or is added to the `spool` there. One for
     # the `caller` is read at once, so it may point into the caller's open files, and a small one comes in Done.
-    result_to: Literal["worker", "file", "spool", "caller"]
+    result_to: Literal["worker", "file", "spool", "caller", "nobody"]
     result: str
     output_dir: str
     last: bool = False
@@ -142,6 +155,7 @@ class Job(NamedTuple):
     own_output: bool = False  # no later job writes to this one's output_dir, so it must be complete when Done is sent
     checkpoint_dir: str = ""
     warning_filters: list[tuple[Any, ...]] | None = None  # the caller's, if they have changed since the last job
+    inherited: Inherited = Inherited()
 
 
 @dataclass(frozen=True)
@@ -201,6 +215,7 @@ class Fallback:
 
     env: dict[str, str]
     text: str
+    repeats_users_code: bool = False  # then that try is one of `retries`
 
 
 @dataclass(frozen=True)
@@ -229,6 +244,7 @@ class Done(NamedTuple):
     answer: Sealed | Failure
     began: float = 0.0  # on the monotonic clock, as is `ended`
     ended: float = 0.0
+    generators: Mapping[int, bytes] = {}  # the states in which the job has left those that were lent to it
 
     @property
     def failure(self) -> Failure | None:

@@ -1,16 +1,23 @@
 """What a function reaches: the one walk through users' code, which runs none of it.
 
-Preloading, learned budgets, warm workers' keys, resume keys and the messages about pickling all ask here.
+Preloading, modules' data, learned budgets, warm workers' keys, resume keys and messages about pickling all ask here.
 """
 
 import contextlib
 import dis
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType
+import importlib.util
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from .preload import libraries
+
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+DYNAMIC = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "import_module", "__import__"})
+_TABLE, _SAMPLE = 1000, 10  # of a container with more members than the first, only so many are followed
 
 
 class References(NamedTuple):
@@ -20,6 +27,7 @@ class References(NamedTuple):
     imports: list[tuple[int, str]]  # the number of leading dots, and the module
     names: frozenset[str]  # of globals, attributes and modules alike
     texts: frozenset[str]
+    assigns: frozenset[str]  # globals and attributes
 
 
 def walk(roots: Iterable[Any], leads_to: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -94,7 +102,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=1024)
 def references(code: CodeType) -> References:
-    used, imports = set(), set()
+    used, imports, assigns = set(), set(), set()
     names: set[str] = set()
     texts: set[str] = set()
     for part in nested_code(code):
@@ -104,6 +112,100 @@ def references(code: CodeType) -> References:
         for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval != "__name__":
                 used.add(step.argval)
+            elif step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+                assigns.add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 imports.add((steps[at - 2].argval, step.argval))
-    return References(sorted(used), sorted(imports), frozenset(names), frozenset(texts))
+    return References(sorted(used), sorted(imports), frozenset(names), frozenset(texts), frozenset(assigns))
+
+
+class Reached:
+    """The variables of the user's modules and classes that some code may read, by way of any data or import.
+
+    Any attribute that the code mentions may be looked up on any module or class within its reach.
+    """
+
+    def __init__(self, roots: Iterable[Any], whole: Iterable[ModuleType] = ()) -> None:
+        """Of the modules in `whole`, every variable counts."""
+        self.names: set[str] = set()  # that the code mentions, and of the classes of the objects that it reaches
+        self.set_together: list[frozenset[str]] = []  # the names that one function assigns, other than a constructor
+        self.imported_late: list[ModuleType] = []  # inside a function
+        self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._owners: list[Any] = []
+        self._whole, seen = set(map(id, whole)), dict[int, Any]()
+        while roots := [one for one in roots if id(one) not in seen and type(one) not in ATOMS]:
+            for one in walk(roots, lambda value: [part for part in self._leads_to(value) if id(part) not in seen]):
+                seen[id(one)] = one
+            roots = [value for owner in self._owners for value in self._attributes_of(owner)]
+
+    @property
+    def variables(self) -> Collection[tuple[Any, str, Any]]:
+        """Each with its module, class or function, its name and its value."""
+        return self._found.values()
+
+    def _note(self, owner: Any, name: str, value: Any) -> Any:
+        self._found[id(owner), name] = owner, name, value
+        return value
+
+    def _attributes_of(self, owner: Any) -> list[Any]:
+        own = dict(vars(owner))
+        names = own.keys() if id(owner) in self._whole else own.keys() & self.names
+        return [self._note(owner, name, own[name]) for name in names if not str(name).startswith("__")]
+
+    def _leads_to(self, value: Any) -> list[Any]:
+        kind = type(value)
+        self.names.add(kind.__name__)
+        if issubclass(kind, ModuleType):
+            self._owners += [value] * (libraries.is_users(value) and value.__name__ != "__main__")
+            return []
+        found = parts(value)
+        if kind is FunctionType:
+            found += self._through_function(value, found) if libraries.is_users_definition(value) else ()
+        elif issubclass(kind, type):
+            self._owners += [value] * libraries.is_users_definition(value)
+        elif kind is property:
+            found += value.fget, value.fset
+        elif kind is functools.cached_property:
+            found.append(value.func)
+        elif issubclass(kind, dict | list | tuple | set | frozenset):
+            base: Any = next(one for one in (dict, list, tuple, set, frozenset) if issubclass(kind, one))
+            members = dict.values(value) if base is dict else base.__iter__(value)
+            found += itertools.islice(members, _SAMPLE if base.__len__(value) > _TABLE else None)
+        if kind is not FunctionType and not issubclass(kind, type) and libraries.is_users_definition(kind):
+            found += vars_of(value).values()
+        return [one for one in found if type(one) not in ATOMS]
+
+    def _through_function(self, function: FunctionType, direct: list[Any]) -> list[ModuleType]:
+        """Notes the variables that it names, and gives the user's modules that it imports."""
+        found, namespace = references(function.__code__), function.__globals__
+        self.names |= found.names | found.texts
+        if found.assigns and function.__name__ not in ("__init__", "__post_init__"):
+            self.set_together.append(found.assigns)
+        imported = [module for level, name in found.imports for module in _modules_of(level, name, namespace)]
+        self.imported_late += imported
+        if (
+            (home := sys.modules.get(namespace.get("__name__", "")))
+            and vars_of(home).get("__spec__")
+            and vars(home) is namespace
+        ):
+            for name in filter(namespace.__contains__, found.globals):
+                self._note(home, name, namespace[name])
+            defaults = {
+                "__defaults__": function.__defaults__ or (),
+                "__kwdefaults__": (function.__kwdefaults__ or {}).values(),
+            }
+            for name in (name for name, values in defaults.items() if not ATOMS.issuperset(map(type, values))):
+                self._note(function, name, getattr(function, name))
+            if found.names & {"globals", "eval", "exec"}:
+                imported = [*imported, home]
+        if found.names & DYNAMIC:
+            self._whole.update(id(one) for one in (*direct, *imported) if issubclass(type(one), ModuleType))
+        return imported
+
+
+def _modules_of(level: int, name: str, namespace: dict[str, Any]) -> list[ModuleType]:
+    """The user's modules that an import statement would find already imported."""
+    with contextlib.suppress(ImportError):
+        name = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
+    candidates = (sys.modules.get(one) for one in (name, name.partition(".")[0]))
+    return [module for module in candidates if module is not None and libraries.is_users(module)]

@@ -1,5 +1,9 @@
 """The real CPU build of JAX, as far as it reaches. tests/gpu has the rest."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,3 +32,19 @@ def test_jax_itself_reads_growth_and_the_cap(gpu, monkeypatch):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
     options = vacate.stage(plugin_options, gpu_memory="4GiB")()
     assert options["preallocate"] is False and options["memory_fraction"] == pytest.approx(3584 / 16128, abs=1e-5)
+
+
+@pytest.mark.parametrize(("asked", "given"), [("0.9", 3584 / 16128), ("0.1", 0.1)])
+def test_a_stage_that_sets_its_own_fraction_keeps_one_name_and_its_cap(gpu, asked, given):
+    code = "from jaxlib import xla_client; print(xla_client.generate_pjrt_gpu_plugin_options()['memory_fraction'])"
+
+    def here_and_in_a_child():
+        from jaxlib import xla_client
+
+        child = subprocess.check_output(
+            [sys.executable, "-c", code], env=os.environ | {"XLA_CLIENT_MEM_FRACTION": asked}
+        )
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = asked
+        return float(child), xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"]
+
+    assert vacate.stage(here_and_in_a_child, gpu_memory="4GiB")() == pytest.approx((given, given), abs=1e-5)

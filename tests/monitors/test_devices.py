@@ -212,3 +212,39 @@ def test_a_mig_instance_has_no_index(machine):
     machine(mig=True)
     with pytest.raises(vacate.DeviceError, match="no index for a MIG instance"):
         vacate.stage(hold, gpu_ids="index")("1GiB")
+
+
+def variable():
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+@pytest.mark.parametrize("knobs", [{"gpus": 1}, {"gpus": 3}, {"gpus": 3, "cuda_order_reversed": 1}], ids=str)
+def test_by_default_a_stage_gets_indices_that_stay_right_whatever_order_it_asks_for(machine, knobs):
+    def old_program():
+        os.environ["CUDA_DEVICE_ORDER"] = "FASTEST_FIRST"
+        return int(variable()), seen_by_cuda()
+
+    last = machine(**knobs).devices[-1].uuid
+    assert vacate.stage(old_program, env={"CUDA_VISIBLE_DEVICES": last})() == (knobs["gpus"] - 1, [last])
+    assert vacate.stage(variable, gpu_ids="uuid", env={"CUDA_VISIBLE_DEVICES": last})() == last
+
+
+@pytest.mark.parametrize("knobs", [{"mig": True}, {"gpus": 2, "gpu_lost": 1, "only_gpu": 0}], ids=str)
+def test_where_indices_are_in_doubt_a_stage_gets_uuids(machine, knobs):
+    machine(**knobs)
+    assert vacate.stage(variable)().startswith(("MIG-", "GPU-"))
+
+
+@pytest.mark.parametrize("gpu_ids", ["auto", "index", "uuid"])
+def test_a_launcher_that_counts_from_zero_gets_each_of_the_stages_devices_once(machine, gpu_ids):
+    def launch(value):
+        os.environ["CUDA_VISIBLE_DEVICES"] = value
+        return seen_by_cuda()
+
+    ours = [device.uuid for device in machine(gpus=3).devices[1:]]
+    stage = vacate.stage(launch, gpus=2, gpu_ids=gpu_ids, env={"CUDA_VISIBLE_DEVICES": "1,2"})
+    assert sorted(stage("0,1")) == sorted(ours)
+    if gpu_ids != "uuid":
+        assert stage("1") + stage("2") == ours
+    if gpu_ids != "index":
+        assert sorted(stage("0") + stage("1")) == sorted(ours)

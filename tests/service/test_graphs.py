@@ -51,7 +51,7 @@ def test_a_chain_of_10000_nodes_is_built_and_keyed_without_recursion_in_linear_m
     def cost(length):
         tracemalloc.start()
         graph = Graph(chain(length))
-        keys = Keys(graph, Path(".vacate").absolute())
+        keys = Keys(graph, Path(".vacate").absolute(), {})
         assert len({keys.of(step, [str(step.index)] * len(step.inputs)).id for step in graph.steps.values()}) == length
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -256,7 +256,7 @@ USES_TRANSFORM = """
 
     nodes = [vacate.stage(function).bind() for function in (by_attribute, by_import, own)]
     graph = Graph([vacate.tft.transform.bind(abs, "x"), *nodes])
-    print(json.dumps([Keys(graph, __import__("pathlib").Path()).of(step, []).id for step in graph.steps.values()]))
+    print(json.dumps([Keys(graph, __import__("pathlib").Path(), {}).of(step, []).id for step in graph.steps.values()]))
 """
 
 

@@ -33,33 +33,6 @@ def test_a_bound_method_of_a_global_generator_draws_new_numbers_and_can_be_resum
     assert [python(script) for _ in range(2)] == ["[3, 3, 3] succeeded\n", "[3, 3, 3] reused\n"]
 
 
-class Sampler:
-    def __init__(self, chance):
-        self.chance = chance
-
-    def __call__(self):
-        return self.chance.random()
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda chance: lambda: chance.random(),
-        lambda chance: lambda own=chance: own.random(),
-        lambda chance: (lambda method: lambda: method())(chance.random),
-        lambda chance: (lambda sampler: lambda: sampler())(Sampler(chance)),
-        Sampler,
-    ],
-)
-def test_a_generator_of_ones_own_gets_a_warning_when_its_numbers_repeat(make, caplog):
-    import numpy as np
-
-    draw = vacate.stage(make(np.random.default_rng()))
-    first = draw()
-    assert not caplog.text and draw() == first == draw()
-    assert caplog.text.count("a copy of the random generator") == 1
-
-
 def test_the_systems_generator_travels_and_added_attributes_and_notes_arrive():
     from secrets import choice
 

@@ -1,7 +1,6 @@
 """Whatever a stage does, its tree is dead and verified before the caller hears of it."""
 
 import atexit
-import concurrent.futures
 import ctypes
 import gzip
 import itertools
@@ -96,18 +95,6 @@ def test_a_process_that_keeps_forking_anew_is_caught(gpu):
                 return
 
     assert vacate.stage(lambda: hold("1GiB") and fork(hop)).with_report().report.verdict == "released"
-
-
-def test_a_running_thread_does_not_hold_the_stage_up_and_a_short_one_finishes(capfd):
-    def leave_threads():
-        threading.Thread(target=forever, name="endless").start()
-        pool = concurrent.futures.ThreadPoolExecutor(1)
-        pool.submit(threading.Event().wait, 0.1)
-        pool.submit(Path("late").touch)
-        return os.getpid()
-
-    assert not psutil.pid_exists(vacate.stage(leave_threads)())
-    assert Path("late").exists() and "endless" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

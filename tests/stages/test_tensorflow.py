@@ -10,7 +10,7 @@ import pytest
 import simgpu
 import vacate
 from simgpu import GiB, MiB
-from support import CONTEXT, python
+from support import CONTEXT, note, notes, python
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
 
@@ -163,14 +163,17 @@ def test_the_cap_leaves_room_for_a_large_context_and_for_kernels_that_load_later
 def two_tensors():
     import tensorflow as tf
 
+    note("ran")
     with tf.device("/GPU:0"):
         return len([tf.zeros([int(gib * GiB / 4)]) for gib in (1.1, 1.6)])
 
 
-def test_what_fits_in_the_budget_runs_although_growth_strands_memory(gpu, caplog):
+def test_what_growth_strands_fails_once_with_the_cure_and_runs_again_only_as_a_retry(gpu, caplog):
     stage = vacate.stage(two_tensors, gpu_memory="4GiB")
-    assert stage.options(env={"VACATE_PREALLOCATE": "1"})() == 2 and "trying again" not in caplog.text
-    assert stage() == 2 and "in one piece" in caplog.text
+    with pytest.raises(vacate.MemoryLimitError, match=r"may fit with env=\{'VACATE_PREALLOCATE': '1'"):
+        stage()
+    assert stage.options(env={"VACATE_PREALLOCATE": "1"})() == 2 and len(notes("ran")) == 2
+    assert stage.options(retries=1)() == 2 and len(notes("ran")) == 4 and "in one piece" in caplog.text
 
 
 def test_a_learned_budget_stays_the_same_for_fifty_runs_and_grows_when_tensorflow_refuses(gpu):

@@ -1,21 +1,24 @@
-"""A thread that is still writing a stage's output is waited for. One that is idle holds nothing up."""
+"""Threads and children that are still at work when a stage returns are waited for, or else the stage fails."""
 
 import argparse
 import asyncio
 import concurrent.futures
 import csv
+import multiprocessing
+import os
 import queue
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 import vacate
-from support import forever, wait_for
-from vacate_stages.process import threads
+from support import forever
+from vacate_stages.process import threads, writers
 
-PAUSE = 3.2  # the thread's own slowness, beyond the time after which a thread counts as idle
+PAUSE = 3.2  # the thread's own slowness, beyond the time after which the wait is explained
 
 
 def write_slowly(pause, lines):
@@ -99,51 +102,94 @@ def test_a_writer_that_raises_after_the_return_fails_the_stage():
         vacate.stage(lambda: threading.Thread(target=write_half, name="writer").start())()
 
 
-def test_a_stage_that_raises_does_not_wait_for_a_busy_thread():
-    def spin():
-        while True:
-            pass
+def test_a_thread_that_pauses_and_then_uploads_is_waited_for_and_named(capfd):
+    vacate.stage(lambda: threading.Thread(target=add_late, args=[Path("uploaded").touch], name="upload").start())()
+    assert Path("uploaded").exists() and "since they are not daemons: upload" in capfd.readouterr().err
+
+
+def test_the_timeout_counts_while_a_thread_is_waited_for():
+    with pytest.raises(vacate.StageTimeoutError):
+        vacate.stage(lambda: threading.Thread(target=forever).start(), timeout=1)()
+
+
+def test_threads_that_would_end_at_pythons_exit_end_here_too():
+    def leave_them():
+        stop = threading.Event()
+        threading._register_atexit(stop.set)
+        for target in (stop.wait, threading.main_thread().join):
+            threading.Thread(target=target).start()
+        threading.Thread(target=forever, daemon=True).start()
+        for kind in (concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor):
+            KEPT.append(pool := kind(1))
+            pool.submit(abs, 1).result()
+        return "done"
+
+    assert vacate.stage(leave_them, timeout=30)() == "done"
+
+
+KEPT = []
+
+
+def test_a_stage_that_raises_does_not_wait_for_ever():
+    def fail():
+        threads.SECONDS_AFTER_FAILURE = 0.2
+        threading.Thread(target=forever).start()
+        raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        vacate.stage(lambda: threading.Thread(target=spin).start() or 1 / 0, timeout=30)()
+        vacate.stage(fail, timeout=30)()
 
 
-def poll():
-    while True:
-        time.sleep(0.01)
+ROWS = "for n in 1 2 3 4 5 6; do echo $n {}; sleep 0.1; done"
 
 
-def test_idle_threads_do_not_hold_up_a_stage_that_has_written_its_output():
-    def forgetful():
-        (path := vacate.output_dir() / "rows").write_text("whole")
-        for target, args in ((time.sleep, [600]), (poll, []), (queue.Queue().get, []), (lambda _: forever(), [path])):
-            threading.Thread(target=target, args=args).start()
-        concurrent.futures.ThreadPoolExecutor(1).submit(abs, 1)
-        return path
-
-    assert vacate.stage(forgetful, timeout=30)().read_text() == "whole"
+def by_open_file(folder):
+    with open(folder / "rows", "w") as file:
+        subprocess.Popen(["sh", "-c", ROWS.format("")], stdout=file)
 
 
-@pytest.mark.parametrize("stall", [forever, poll])
-def test_a_writer_that_stalls_fails_the_stage(stall):
-    def write_half():
-        with open(vacate.output_dir() / "rows", "w") as file:
-            file.write("half")
-            stall()
-
-    def start():
-        threads.LONGEST_PAUSE = 2.0
-        threading.Thread(target=write_half, name="writer").start()
-
-    with pytest.raises(vacate.StageError, match=r"thread writer had stalled.*Join the thread"):
-        vacate.stage(start, timeout=30)()
+def through_a_pipe(folder):
+    KEPT.append(child := subprocess.Popen(f"sort > {folder}/rows", shell=True, stdin=subprocess.PIPE))
+    child.stdin.write(b"1\n2\n3\n4\n5\n6\n")
 
 
-def test_a_child_that_is_still_writing_is_ended_with_a_warning_that_names_the_file():
+CHILDREN = {
+    "open file": by_open_file,
+    "pipe": through_a_pipe,
+    "argument": lambda folder: subprocess.Popen(["sh", "-c", ROWS.format(">> $0/rows"), folder]),
+    "relative argument": lambda folder: os.system(f"({ROWS.format(f'>> ./{os.path.relpath(folder)}/rows')}) &"),
+    "variable": lambda folder: os.system(f"({ROWS.format('>> $VACATE_OUTPUT_DIR/rows')}) &"),
+    "working folder": lambda folder: subprocess.Popen(["sh", "-c", ROWS.format(">> rows")], cwd=folder),
+}
+
+
+def start_child(name):
+    CHILDREN[name](vacate.output_dir())
+    return vacate.output_dir() / "rows"
+
+
+@pytest.mark.parametrize("way", ["call", "warm", "map"])
+def test_a_child_that_is_still_writing_is_waited_for(way):
+    stage = vacate.stage(start_child, keep_warm=60 * (way == "warm"))
+    paths = stage.map(list(CHILDREN)) if way == "map" else map(stage, CHILDREN)
+    assert [len(path.read_text().split()) for path in paths] == [6] * len(CHILDREN)
+
+
+def test_a_writer_that_has_to_be_ended_fails_the_stage_and_is_named():
     def leave_a_writer():
-        with open(path := vacate.output_dir() / "rows", "w") as file:
-            subprocess.Popen(["sh", "-c", "echo half; exec sleep 600"], stdout=file)
-        wait_for(path.read_text)
+        writers.PATIENCE_SECONDS = 0.2
+        subprocess.Popen(["sleep", "600"], cwd=vacate.output_dir())
 
-    with pytest.warns(RuntimeWarning, match="files/rows open for writing"):
-        vacate.stage(leave_a_writer)()
+    with pytest.raises(vacate.StageError, match=r"sleep \(pid \d+\) was still at work.*Wait for that process"):
+        vacate.stage(leave_a_writer, publish_to="published")()
+    assert not Path("published").exists()
+
+
+def test_other_leftovers_and_idle_pools_are_ended_at_once():
+    def leave_them():
+        writers.PATIENCE_SECONDS = 0
+        subprocess.Popen(["sleep", "600"])
+        os.chdir(vacate.output_dir())
+        KEPT.extend(multiprocessing.get_context(method).Pool(1) for method in ("fork", "spawn"))
+
+    assert "sleep" in [one.name for one in vacate.stage(leave_them).with_report().report.killed_processes]

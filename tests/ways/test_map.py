@@ -138,12 +138,12 @@ def test_each_gpu_gets_a_worker_and_a_slow_item_holds_up_no_other(machine, gate)
         note("ran")
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
-    rig = machine(gpus=2)
+    machine(gpus=2)
     call = in_background(vacate.stage(work).map.with_report, range(30))
     wait_for(lambda: len(notes("ran")) == 29)
     assert not call.done()
     gate.open()
-    assert set(call.result().value) == {device.uuid for device in rig.devices}
+    assert set(call.result().value) == {"0", "1"}
     assert sorted(report.calls for report in call.result().reports) == [1, 29]
 
 

@@ -45,6 +45,21 @@ def visible(devices: Sequence[Device], env: Mapping[str, str], *, ordered: bool 
     return chosen
 
 
+def indices_are_certain(devices: Sequence[Device], env: Mapping[str, str]) -> bool:
+    """Whether CUDA, counting along the PCI bus, gives every device the index that NVML does."""
+    if any(device.parent or device.problem for device in devices):
+        return False
+    if len(devices) == 1:
+        return devices[0].index == 0
+    order = _ask_cuda(_relevant({**env, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}), tuple(devices))
+    return dict(enumerate(order)) == {device.index: device.uuid[4:] for device in devices}
+
+
+def _relevant(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    names = ("CUDA_DEVICE_ORDER", "CUDA_MPS_PIPE_DIRECTORY", "LD_LIBRARY_PATH")
+    return tuple((name, env[name]) for name in names if name in env)
+
+
 def _named(entry: str, devices: Sequence[Device], env: Mapping[str, str]) -> Device | None:
     if number := _INDEX.match(entry):
         order = _in_cuda_order(devices, env)
@@ -70,8 +85,7 @@ def _in_cuda_order(devices: Sequence[Device], env: Mapping[str, str]) -> list[De
     boards = _boards(devices)
     if len(boards) < 2:
         return boards
-    relevant = tuple(sorted(item for item in env.items() if item[0] in ("CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH")))
-    order = _ask_cuda(relevant, tuple(devices))
+    order = _ask_cuda(_relevant(env), tuple(devices))
     rank = {uuid: position for position, uuid in enumerate(order)}
     return sorted(boards, key=lambda board: rank.get(board.uuid[4:], rank.get((board.parent or "")[4:], len(rank))))
 

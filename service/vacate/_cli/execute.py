@@ -45,7 +45,9 @@ def command(
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Refuse to run on the CPU.")] = False,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An extra variable; repeatable.")] = None,
     name: Annotated[str | None, typer.Option(help="Its name in messages.")] = None,
-    gpu_ids: Annotated[str, typer.Option(metavar="uuid|index", help="How CUDA_VISIBLE_DEVICES names GPUs.")] = "uuid",
+    gpu_ids: Annotated[
+        str, typer.Option(metavar="auto|uuid|index", help="How CUDA_VISIBLE_DEVICES names GPUs.")
+    ] = "auto",
     publish_to: Annotated[
         str | None, typer.Option(metavar="PATH", help="Where its $VACATE_OUTPUT_DIR appears, after success.")
     ] = None,

@@ -16,7 +16,8 @@ from vacate_stages.transport import values
 from .._store.files import unique_name, write_json
 from .._store.scratch import Scratch
 from .gate import Destination, Outcome
-from .request import Request
+from .randomness import Loan
+from .request import Request, inherit
 from .running import diagnosis, retry_loop
 from .spec import RunContext, StageSpec
 from .worker_exit import WorkerExit
@@ -61,12 +62,14 @@ def call(
     context: RunContext | None = None,
 ) -> Outcome:
     """Run the spec's function through the lifecycle."""
-    home = new_home(spec)
+    home, context = new_home(spec), context or RunContext()
     with contextlib.closing(new_scratch(spec)) as scratch:
-        request = Request.write(spec, (spec.function, args, kwargs), scratch.path, home / "files", temporary=True)
-        context = dataclasses.replace(context or RunContext(), on_queued=scratch.guard)
-        with context.cancel.deferring_signals():
-            outcome = retry_loop.run_once(spec, request, destination or SaveWithheld(home), context)
+        call, inherited = (spec.function, args, kwargs), context.inherited or inherit(spec)
+        request = Request.write(spec, call, inherited, scratch.path, home / "files", temporary=True)
+        context = dataclasses.replace(context, on_queued=scratch.guard)
+        with context.cancel.deferring_signals(), Loan() as loan:
+            request = request.with_starts(loan.lend(request.generators))
+            outcome = retry_loop.run_once(spec, request, destination or SaveWithheld(home), context, loan)
         return outcome.opened()
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vacate_monitors import drivers
 from vacate_monitors.watch import Recorder
+from vacate_stages.messages import Inherited
 from vacate_stages.process.tree import ProcessTree
 
 from .._events import Emit
@@ -66,3 +67,4 @@ class RunContext:
     # For work that can resume: after a verified exit that calls for no retry, says whether another worker goes on.
     goes_on: "Callable[[WorkerExit], bool] | None" = None
     recorder: Recorder | None = None
+    inherited: Inherited | None = None  # from the user's thread, if the call is made in another

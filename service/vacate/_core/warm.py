@@ -12,6 +12,8 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from vacate_stages import reach
+from vacate_stages.inheritance import module_data
 from vacate_stages.messages import Sealed
 from vacate_stages.process import launcher
 from vacate_stages.transport import digests
@@ -19,7 +21,7 @@ from vacate_stages.transport import digests
 from .._errors import VacateError
 from .._events import log
 from .._report import Report, Status
-from . import direct
+from . import direct, request
 from .cancel import Cancel, Level, NotStarted
 from .gate import Outcome, summary
 from .running.loaded_worker import LoadedWorker
@@ -35,7 +37,7 @@ class _Entry:
     def __init__(self, spec: StageSpec, bulk: digests.Bulk, *, is_named: bool) -> None:
         self.worker = LoadedWorker(dataclasses.replace(spec, kind="warm"), self.note_end)
         self.bulk, self._is_named = bulk, is_named
-        self.classes: dict[type, bytes] = {}  # those that came by value, in arguments
+        self.brought: dict[Hashable, bytes] = {}  # digests of the classes and modules' data that came with arguments
         self.unreported: Outcome | None = None  # a named worker's memory has stayed, and no call has failed for that
 
     @property
@@ -93,10 +95,11 @@ def call(
 ) -> Outcome:
     """All calls with one `name` share a worker, and if its memory stays, the next of them fails."""
     began, cancel = time.monotonic(), context.cancel
+    context = dataclasses.replace(context, inherited=context.inherited or request.inherit(spec))
     try:
         key, bulk = (name, {}) if name else _key(spec)
     except Exception:
-        return direct.call(spec, args, kwargs)  # which says what it is that cannot be pickled
+        return direct.call(spec, args, kwargs, context=context)  # which says what it is that cannot be pickled
     with cancel.deferring_signals(), contextlib.suppress(NotStarted):
         while True:
             entry, replaced = _pool.find(spec, key, bulk)
@@ -115,6 +118,7 @@ def _call(
 ) -> Outcome | None:
     """None if it takes a new worker."""
     worker, loop = entry.worker, entry.worker.loop
+    assert context.inherited
     if worker.outcome:
         return None
 
@@ -122,18 +126,20 @@ def _call(
         return ended.while_idle and bool(ended.report.calls)
 
     with worker.arguments(call, spec.function) as written:
-        classes = {one: digests.of(one) for one in written.pickler.by_value if isinstance(one, type)}
-        if any(entry.classes.get(one, digest) != digest for one, digest in classes.items()):
-            worker.close(entry.note_end)  # a worker keeps the first copy of a class
+        brought: dict[Hashable, bytes] = {place[:2]: digests.of(place.value) for place in written.data.places}
+        brought |= {one: digests.of(one) for one in written.pickler.by_value if isinstance(one, type)}
+        if any(entry.brought.get(one, digest) != digest for one, digest in brought.items()):
+            worker.close(entry.note_end)  # a worker keeps the first copy of each
             return None
-        entry.classes |= classes
+        entry.brought |= brought
         loop.context = dataclasses.replace(loop.context, goes_on=context.goes_on)
         output_dir = f"{worker.home}/files-{next(_pool.call_numbers)}"
         answer = worker.run(
             (functools.partial, (spec.function,), {}),
+            context.inherited,
             output_dir,
             lambda: written.libraries(spec.function),
-            worker.job(written, output_dir, own_output=True),
+            worker.job(written, context.inherited, output_dir, own_output=True),
             lambda ended: not has_served_its_turn(ended) and loop.again(ended),
         )
         if answer is not None and loop.worker:
@@ -156,12 +162,13 @@ def _early(worker: LoadedWorker, answer: Sealed | BaseException, report: Report)
 
 def _key(spec: StageSpec) -> tuple[Hashable, digests.Bulk]:
     """All that a fresh worker would be started with, and the large objects among that."""
-    code, bulk = digests.sparing_bulk(spec.function, _pool.bulk())
+    known, functions = _pool.bulk(), (spec.function, spec.options.setup)
+    code, bulk = digests.sparing_bulk((*functions, module_data.find(reach.Reached(functions), known)), known)
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
         cwd = None
-    options = {**vars(spec.options), "env": tuple(spec.options.environment().items())}
+    options = {**vars(spec.options), "env": tuple(spec.options.environment().items()), "setup": None}
     return (code, spec.name, tuple(options.values()), cwd, tuple(sys.path)), bulk
 
 

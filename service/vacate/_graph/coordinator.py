@@ -119,7 +119,8 @@ def run_graph(
         if not resume:
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
-        coordinator.run()
+        with contextlib.closing(tasks):
+            coordinator.run()
         claims.succeed()
         return Result(with_values(graph.target, functools.cache(tasks.value_of)), list(coordinator.reports.values()))
 

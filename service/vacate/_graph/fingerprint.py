@@ -20,8 +20,9 @@ from typing import Any
 import cloudpickle
 
 from vacate_stages import reach
+from vacate_stages.frameworks import known
+from vacate_stages.inheritance import generators
 from vacate_stages.preload import libraries
-from vacate_stages.transport import generators
 from vacate_stages.transport.pickling import is_dispatcher, is_importable
 from vacate_stages.transport.values import MOVED_MODULES
 
@@ -138,7 +139,8 @@ class Walker:
             return "stateless", []
         if kind is Stage:
             spec = spec_of(value)
-            return "stage", [spec.function, dict(spec.options.env), spec.options.version]
+            setup = [spec.options.setup] if spec.options.setup else []
+            return "stage", [spec.function, dict(spec.options.env), spec.options.version, *setup]
         if (wrapped := reach.vars_of(value).get("__wrapped__")) and not libraries.is_users_definition(kind):
             return "wrapper", [kind, wrapped]  # tf.function, jax.jit, functools.cache
         return ("stateless", []) if isinstance(value, _STATELESS) else _reduced(value)
@@ -150,6 +152,10 @@ class Walker:
 
 class CodeWalker(Walker):
     """Hashes code, with the helpers and constants that it uses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.covered: set[tuple[str, str]] = set()  # the variables whose values are in the hash, by module and name
 
     def _open(self, value: Any) -> tuple[Any, list[Any]]:
         if type(value) is not CodeType:
@@ -170,8 +176,9 @@ class CodeWalker(Walker):
             return (_FIRST_HOMES.get(module, module), name, sources.stamp(module)), parts
         home = sys.modules.get(module)
         label = name, _module_label(home, [name.partition(".")[0]]) if home and "<locals>" not in name else None
+        self.covered.add((module, name.partition(".")[0]))
         if isinstance(value, FunctionType):
-            return label, _function_parts(value)
+            return label, _function_parts(value, self.covered)
         members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_BOOKKEEPING)
         return label, [type(value), value.__bases__, dict(members)]
 
@@ -195,12 +202,13 @@ def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:
     return None  # it travels by value, so what is in memory is what runs
 
 
-def _function_parts(function: FunctionType) -> list[Any]:
-    used, imports, attributes, _ = reach.references(function.__code__)
+def _function_parts(function: FunctionType, covered: set[tuple[str, str]]) -> list[Any]:
+    used, imports, attributes, *_ = reach.references(function.__code__)
     namespace = function.__globals__
+    covered.update((str(namespace.get("__name__")), name) for name in used)
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
     todo: list[Any] = [*reach.closure_of(function).values(), *(namespace[name] for name in used if name in namespace)]
-    wanted = [sources.EVERYTHING] if sources.DYNAMIC & attributes else sorted(attributes)
+    wanted = [sources.EVERYTHING] if reach.DYNAMIC & attributes else sorted(attributes)
     entered: set[int] = set()
     for value in todo:
         if not issubclass(type(value), ModuleType):
@@ -210,6 +218,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
             parts.append(_module_label(value, wanted if is_importable(value) else ()))
             if libraries.is_users(value):
                 todo += [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
+                covered.update((value.__name__, name) for name in attributes)
     for level, name in imports:
         module = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
         parts.append(sources.digest(module, wanted, attributes))
@@ -218,8 +227,10 @@ def _function_parts(function: FunctionType) -> list[Any]:
 
 def _reduced(value: Any) -> tuple[Any, list[Any]]:
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
+    library = known.owner_of(type(value).__module__)
     try:
-        reduction = reduce(value) if reduce else value.__reduce_ex__(5)
+        if (reduction := library.reduce(value) if library else NotImplemented) is NotImplemented:
+            reduction = reduce(value) if reduce else value.__reduce_ex__(5)
     except Exception as error:
         raise DoubtError(f"it uses a {type(value).__name__}, which cannot be compared with an earlier one") from error
     if isinstance(reduction, str):

@@ -9,10 +9,12 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from vacate_stages.inheritance import module_data, settings
 from vacate_stages.preload.libraries import is_library_path
-from vacate_stages.reach import vars_of
+from vacate_stages.reach import Reached, vars_of
 
 from .._nodes import Node, keys_of, whole_of
 from . import inputs, sources
@@ -25,6 +27,8 @@ _CHANGES = {
     "code": "its code, or a helper or constant that it uses, changed",
     "arguments": "its arguments changed",
     "files": "its input files changed",
+    "data": "data that it uses in one of your modules changed",
+    "settings": "a library's settings changed",
     "env": "its env changed",
     "version": "its version changed",
 }
@@ -57,10 +61,11 @@ class _Data:
 
 
 class Keys:
-    def __init__(self, graph: Graph, workspace: Path) -> None:
-        self._graph, self._workspace = graph, workspace
+    def __init__(self, graph: Graph, workspace: Path, changed: settings.Changed) -> None:
+        self._graph, self._workspace, self._settings = graph, workspace, changed
+        self._inherited: dict[tuple[int, ...], dict[str, str]] = {}
         self._shared: dict[int, _Data] = {}
-        self._code: dict[int, tuple[str, Any]] = {}
+        self._code: dict[int, tuple[str, set[tuple[str, str]], Any]] = {}
         self._given_out: collections.Counter[str] = collections.Counter()
         sources.forget_locations()
 
@@ -73,7 +78,7 @@ class Keys:
             versions: list[str] = []
             if for_key := vars_of(function).get("_for_resume_key"):  # it knows how to check its remote files
                 args, kwargs, versions = for_key(args, kwargs, options.env)
-            data = self._data([function, args, kwargs, defaults], step)
+            data = self._data([function, args, kwargs, defaults, *filter(None, [options.setup])], step)
             parts = {
                 "upstream": _hash(upstream),
                 "code": _hash([self._code_digest(one) for one in data.code]),
@@ -81,6 +86,7 @@ class Keys:
                 "files": _hash([data.files, versions]) if versions else data.files,
                 "env": _hash(sorted(options.env.items())),
                 "version": _hash(options.version),
+                **self._inherited_parts(data.code),
             }
         except Exception as error:
             doubt = str(error) if isinstance(error, DoubtError) else f"it could not be fingerprinted ({error!r})"
@@ -103,6 +109,8 @@ class Keys:
         try:
             data = self._data(item, None)
             parts = data.digest, data.files, [self._code_digest(one) for one in data.code]
+            if data.code and (more := self._inherited_parts(data.code).get("data")):
+                parts = more + parts[0], *parts[1:]
         except Exception:
             return None, set()
         return None if data.doubt else bytes.fromhex(_hash(parts)), data.refers
@@ -147,8 +155,23 @@ class Keys:
 
     def _code_digest(self, code: Any) -> str:
         if id(code) not in self._code:
-            self._code[id(code)] = CodeWalker().digest(code), code
+            walker = CodeWalker()
+            self._code[id(code)] = walker.digest(code), walker.covered, code
         return self._code[id(code)][0]
+
+    def _inherited_parts(self, code: list[Any]) -> dict[str, str]:
+        """What the worker takes over from the caller, as far as the code's own digests leave it out."""
+        if (ids := tuple(map(id, code))) not in self._inherited:
+            reached = Reached(code, whole=[one for one in code if isinstance(one, ModuleType)])
+            covered = set[Any]().union(*(self._code[number][1] for number in ids))
+            data = [
+                (module, path, value)
+                for module, path, value in module_data.find(reached).places
+                if (module, path[0]) not in covered and not sources.is_as_written(module, str(path[0]), value)
+            ]
+            found = {"data": data, "settings": settings.for_resume_key(self._settings, reached.names)}
+            self._inherited[ids] = {part: CodeWalker().digest(value) for part, value in found.items() if value}
+        return self._inherited[ids]
 
 
 def _hash(value: object) -> str:

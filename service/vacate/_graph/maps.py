@@ -21,6 +21,7 @@ from .._core.cancel import Level
 from .._core.gate import Gate, Outcome
 from .._core.maps import mapping
 from .._core.maps.results import Results
+from .._core.randomness import Streams
 from .._core.request import Request
 from .._core.spec import RunContext, StageSpec
 from .._core.worker_exit import WorkerExit
@@ -41,6 +42,7 @@ class MapTask:
     destination: WorkspaceDestination
     keys: Keys
     shelved: set[str] | None  # the attempts that had a manifest when the run began; None unless it resumes
+    streams: Streams
 
     def run(self, read_iterables: Callable[[], list[Any]], request: Request, context: RunContext) -> Outcome:
         spec, folder = self.spec, request.folder
@@ -50,7 +52,10 @@ class MapTask:
                 if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
                     return Gate(spec.options, results).decide(held)
                 request = dataclasses.replace(request, keep_open=(*request.keep_open, results.log.lock.fd))
-                outcome = mapping.Run(spec, request, self.options, results, results, context).take(iterables)
+                run = mapping.Run(
+                    spec, request, self.options, results, results, context, self.streams, self.destination.slot
+                )
+                outcome = run.take(iterables)
                 if not (results.same and outcome.published):
                     return outcome
                 return reuse(

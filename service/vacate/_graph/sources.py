@@ -5,6 +5,7 @@ import some that the caller never has. So these are read as text, and nothing is
 """
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.machinery
@@ -16,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vacate_stages.preload import libraries
+from vacate_stages.reach import DYNAMIC
 
 EVERYTHING = "*"
-DYNAMIC = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "import_module", "__import__"})
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class _Statement:
     reads: frozenset[str]
     attributes: frozenset[str]
     imports: tuple[tuple[str, str | None], ...]  # a module, and the name taken from it if any
+    literal: str | None  # the value that it assigns, if that is spelled out
 
 
 def digest(module: str, names: Iterable[str], attributes: Iterable[str] = ()) -> str:
@@ -89,6 +91,20 @@ def _revisions(packages: Iterable[str]) -> str:
 def _revision_of(package: str) -> str:
     path = Path(__file__).parent.parent / package / "RESULTS_REVISION"
     return path.read_text().strip() if path.is_file() else "1"
+
+
+def is_as_written(module: str, name: str, value: object) -> bool:
+    """Whether the module's file gives the name this very literal, so that its fingerprint covers the value."""
+    spec = _locate(module)
+    binding = [one for one in _statements(spec) if name in one.binds] if spec and _is_users_source(spec) else []
+    return len(binding) == 1 and binding[0].literal == ascii(value)
+
+
+def _literal_in(node: ast.stmt) -> str | None:
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            return ascii(ast.literal_eval(node.value))
+    return None
 
 
 def forget_locations() -> None:
@@ -184,7 +200,7 @@ def _statement(text: str, node: ast.stmt, binds: frozenset[str], package: str) -
             imports += [(source, alias.name) for alias in part.names]
     if isinstance(node, ast.FunctionDef) and not any(isinstance(one, ast.Global) for one in ast.walk(node)):
         reads -= _locals_of(node)
-    return _Statement(text, binds, frozenset(reads), frozenset(attributes), tuple(imports))
+    return _Statement(text, binds, frozenset(reads), frozenset(attributes), tuple(imports), _literal_in(node))
 
 
 def _locals_of(function: ast.FunctionDef) -> set[str]:

@@ -28,6 +28,7 @@ from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
 from .constants import Constants
 from .destination import WorkspaceDestination, as_published, can_be_judged, exit_in, reuse
 from .graph import Graph, Step, with_values
+from .inheritance import Inheritance
 from .keys import Key, Keys
 from .maps import MapTask
 
@@ -43,11 +44,15 @@ class Tasks:
     def __init__(self, graph: Graph, run: Run, resume: bool, keep_going: bool, driver: drivers.Driver) -> None:
         self.published: dict[Node[Any], Outcome] = {}
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
-        self._graph, self._keys = graph, Keys(graph, run.workspace.root)
+        self._inheritance = Inheritance(graph)
+        self._graph, self._keys = graph, Keys(graph, run.workspace.root, self._inheritance.settings)
         self._constants = Constants(graph.shared, run.folder / "constants")
         manifests = [manifest for _, manifest in run.workspace.manifests()] if resume else []
         self._earlier = {manifest.slot: manifest.parts for manifest in manifests}
         self._shelved, self._keep_going = {manifest.attempt for manifest in manifests}, keep_going
+
+    def close(self) -> None:
+        self._inheritance.close()
 
     def prepare(self, step: Step) -> Task:
         """Call it in the user's thread, since it reads the user's objects."""
@@ -99,6 +104,7 @@ class Tasks:
             WorkspaceDestination(self._run, step.slot, key),
             self._keys,
             self._shelved if self._resume else None,
+            self._inheritance.streams,
         )
         work = functools.partial(self._with_checkpoint, key, request, functools.partial(task.run, items))
         return Task(request.folder.name, note, work)
@@ -165,8 +171,13 @@ class Tasks:
             return None
 
         how = {"outside": outside} if inputs or self._constants.any() else {}  # it is called for every object
-        request = Request.write(step.call.spec, call, folder, folder / "files", temporary=False, **how)
-        return dataclasses.replace(request, libraries=all_libraries(request.libraries, *found))
+        inherited, held = self._inheritance.of(step), self._inheritance.held_by(step)
+        request = Request.write(
+            step.call.spec, call, inherited, folder, folder / "files", temporary=False, code=held.code, **how
+        )
+        return dataclasses.replace(
+            request, libraries=all_libraries(request.libraries, *found), generators=held.generators
+        )
 
 
 def _compute(spec: StageSpec, destination: WorkspaceDestination, request: Request, context: RunContext) -> Outcome:

@@ -33,9 +33,12 @@ def choose(driver: Driver, who: str, options: Options, env: Mapping[str, str], *
     return choice
 
 
-def names(devices: Sequence[Device], options: Options) -> list[str]:
-    """The devices' entries in a stage's CUDA_VISIBLE_DEVICES. Indices are NVML's, so they follow the PCI bus."""
-    return [device.uuid if options.gpu_ids == "uuid" else str(device.index) for device in devices]
+def names(driver: Driver, devices: Sequence[Device], options: Options, env: Mapping[str, str]) -> dict[str, str]:
+    """By UUID, their entries in a stage's CUDA_VISIBLE_DEVICES. Indices are NVML's, so they follow the PCI bus."""
+    by_index = options.gpu_ids == "index" or (
+        options.gpu_ids == "auto" and visibility.indices_are_certain(driver.inventory().devices, env)
+    )
+    return {device.uuid: str(device.index) if by_index else device.uuid for device in devices}
 
 
 def unreadable(who: str, problem: str) -> DeviceError:

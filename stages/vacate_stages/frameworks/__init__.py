@@ -1,4 +1,7 @@
-"""All that is known of each GPU framework, in one file for each. None of them is imported from here."""
+"""All that is known of each library, in one file for each. None of them is imported from here.
+
+Every Python that a stage starts imports this module, so it lists only the GPU frameworks. `known` has the rest.
+"""
 
 import sys
 

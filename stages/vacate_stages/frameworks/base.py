@@ -1,23 +1,103 @@
-"""What vacate needs to know about a GPU framework. Nothing here may import one."""
+"""What vacate needs to know about a library, and about a GPU framework. Nothing here may import one."""
 
+import contextlib
+import operator
 import os
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..limits.caps import LEAST_ALLOWANCE, Cap, measured
 
 
 class RefusedError(Exception):
-    """A value would bring the GPU into the caller. The text says what to do instead."""
+    """A value must not travel. The text says why, and what to do instead."""
 
 
-class Framework:
-    name = ""  # its top-level module
+class Setting(NamedTuple):
+    """Both functions are given the library's module. Neither may start a device."""
+
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], object]
+    default: Any
+
+
+def by_functions(getter: str, setter: str, default: Any) -> Setting:
+    """The functions are named by their dotted paths in the library."""
+    get, put = operator.attrgetter(getter), operator.attrgetter(setter)
+    return Setting(lambda module: get(module)(), lambda module, value: put(module)(value), default)
+
+
+def by_attribute(path: str, default: Any) -> Setting:
+    owner, _, name = path.rpartition(".")
+    find = operator.attrgetter(owner)
+    return Setting(operator.attrgetter(path), lambda module, value: setattr(find(module), name, value), default)
+
+
+class GeneratorKind(NamedTuple):
+    """A class of random generators. Equal states must pickle alike in every process."""
+
+    kind: type
+    state_of: Callable[[Any], Any]
+    set_state: Callable[[Any, Any], object]
+    seed: Callable[[Any, int], object]
+
+
+class Library:
+    """Methods that take a `module` are called only once the user's program has imported it."""
+
+    name = ""  # its module
+    settings: Mapping[str, Setting] = {}
+    unkeyed: Collection[str] = ()  # settings on which no stored result depends
+    needs_settings_to_unpickle = False
+    keeps_its_globals = False  # a wrapper that it has put around a script's function reads its real state, not a copy
+
+    def read_settings(self, module: Any) -> dict[str, Any]:
+        """As they are for the calling thread."""
+        found = {}
+        for name, setting in self.settings.items():
+            # A release may lack it, and PyTorch refuses to give an old setting once its successor has been used.
+            with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+                found[name] = setting.read(module)
+        return found
+
+    def default_of(self, module: Any, name: str) -> Any:
+        return self.settings[name].default
+
+    def write_setting(self, module: Any, name: str, value: Any) -> None:
+        self.settings[name].write(module, value)
+
+    def matters_to(self, names: Collection[str]) -> bool:
+        """Whether its settings can change the result of code that mentions these attributes and classes."""
+        return True
+
+    def draw_seed(self, module: Any) -> int | None:
+        """A number from its global generator, if it has one that a worker should follow."""
+        return None
+
+    def seed(self, module: Any, seed: int) -> None:
+        """Seed its global generator."""
+
+    def generator_kinds(self, module: Any) -> list[GeneratorKind]:
+        return []
+
+    def is_plain(self, value: Any) -> bool:
+        """Whether one of its objects is data, as opposed to a model or a handle."""
+        return False
+
+    def reduce(self, value: Any) -> Any:
+        """How one of its objects is pickled for a worker, if not as usual. It may raise RefusedError."""
+        return NotImplemented
+
+
+class Framework(Library):
     capped_module = ""  # the module that `apply_caps` needs
 
     def configure(self, env: MutableMapping[str, str], caps: Sequence[Cap]) -> None:
         """Set the variables for growth, and for `caps` if there are any."""
+
+    def mind_variable(self, env: MutableMapping[str, str], name: str) -> None:
+        """Under a budget, the stage has set this variable for itself."""
 
     def apply_caps(self, module: ModuleType) -> None:
         """Called once `capped_module` is imported. It must not initialise CUDA.

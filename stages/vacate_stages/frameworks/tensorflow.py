@@ -5,8 +5,11 @@ initialises CUDA. So the cap goes in at the last moment, through one private met
 release renames that, growth and the watchdog still hold.
 """
 
+import copy
 import math
+import operator
 import os
+import random
 import re
 import sys
 import warnings
@@ -15,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from ..limits.caps import CAPS, Cap, for_ordinal, measured, preallocates
-from .base import Framework, RefusedError
+from .base import Framework, RefusedError, Setting, by_functions
 
 _CONTEXT = "tensorflow.python.eager.context"
 _OUT_OF_MEMORY = re.compile(
@@ -26,9 +29,63 @@ _LIBRARIES = ("cudart", "cublas", "cublasLt", "cufft", "cusolver", "cusparse", "
 _SAVE_IT = "Save it under vacate.output_dir() and return the path"
 
 
+def _of_context(field: str, setter: str, default: Any = None) -> Setting:
+    """The public getters of these would look for devices."""
+
+    def write(tf: Any, value: Any) -> None:
+        operator.attrgetter(setter)(tf.config)(value)
+
+    return Setting(lambda tf: copy.copy(getattr(sys.modules[_CONTEXT]._context, field, default)), write, default)
+
+
+def _set_determinism(tf: Any, enabled: bool) -> None:
+    sys.modules["tensorflow.python.util._pywrap_determinism"].enable(enabled)
+
+
+def _numpy_behavior(tf: Any) -> tuple[bool, str] | None:
+    ops, dtypes = (sys.modules[f"tensorflow.python.{name}"] for name in ("framework.ops", "ops.numpy_ops.np_dtypes"))
+    return (
+        (dtypes.is_prefer_float32(), ops.get_dtype_conversion_mode().name.lower()) if ops._numpy_style_slicing else None
+    )
+
+
 class TensorFlow(Framework):
     name = "tensorflow"
     capped_module = _CONTEXT
+    settings = {
+        "op_determinism": Setting(
+            lambda tf: sys.modules["tensorflow.python.framework.config"].is_op_determinism_enabled(),
+            _set_determinism,
+            False,
+        ),
+        "tensor_float_32": by_functions(
+            "config.experimental.tensor_float_32_execution_enabled",
+            "config.experimental.enable_tensor_float_32_execution",
+            True,
+        ),
+        "run_functions_eagerly": by_functions("config.functions_run_eagerly", "config.run_functions_eagerly", False),
+        "numpy_behavior": Setting(
+            _numpy_behavior,
+            lambda tf, how: how and tf.experimental.numpy.experimental_enable_numpy_behavior(*how),
+            None,
+        ),
+        "jit": _of_context("_optimizer_jit", "optimizer.set_jit"),
+        "optimizer": _of_context("_optimizer_experimental_options", "optimizer.set_experimental_options", {}),
+        "soft_placement": _of_context("_soft_device_placement", "set_soft_device_placement"),
+        "intra_op_threads": _of_context("_intra_op_parallelism_threads", "threading.set_intra_op_parallelism_threads"),
+        "inter_op_threads": _of_context("_inter_op_parallelism_threads", "threading.set_inter_op_parallelism_threads"),
+    }
+    unkeyed = ("intra_op_threads", "inter_op_threads")
+    needs_settings_to_unpickle = True  # a tensor among the arguments starts it, and then its threads are fixed
+
+    def draw_seed(self, module: Any) -> int | None:
+        context = getattr(sys.modules.get(_CONTEXT), "_context", None)
+        return context._rng.getrandbits(62) if context and context._seed is not None else None
+
+    def seed(self, module: Any, seed: int) -> None:
+        """set_seed would also make every traced function repeat the last job's numbers."""
+        context = sys.modules[_CONTEXT].context()
+        context._seed, context._rng = seed, random.Random(seed)
 
     def configure(self, env: MutableMapping[str, str], caps: Sequence[Cap]) -> None:
         env["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if preallocates(env) else "true"  # "1" and "True" are ignored

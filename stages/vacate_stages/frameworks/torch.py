@@ -1,5 +1,6 @@
 """PyTorch: it grows by itself, and takes its cap by API once CUDA starts."""
 
+import os
 import re
 import sys
 import threading
@@ -9,15 +10,106 @@ from types import ModuleType
 from typing import Any
 
 from ..limits.caps import for_ordinal
-from .base import Framework
+from .base import Framework, GeneratorKind, Setting, by_attribute, by_functions
 
 _POLL_SECONDS = 0.01
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU(BLAS|DNN|SPARSE|SOLVER)_STATUS_ALLOC_FAILED")
 
 
+def _default_device(torch: Any) -> str:
+    """get_default_device would start CUDA."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((str(mode.device) for mode in modes if type(mode).__name__ == "DeviceContext"), "cpu")
+
+
+def _autocast(device: str) -> Setting:
+    def write(torch: Any, dtype: Any) -> None:
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, dtype)
+            torch.set_autocast_cache_enabled(False)  # only the end of a `with` block would clear it
+
+    return Setting(
+        lambda torch: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None, write, None
+    )
+
+
+def _inference_mode() -> Setting:
+    entered: list[Any] = []
+
+    def write(torch: Any, enabled: bool) -> None:
+        if entered:
+            entered.pop().__exit__(None, None, None)
+        if enabled:
+            entered.append(torch.inference_mode())
+            entered[0].__enter__()
+
+    return Setting(lambda torch: torch.is_inference_mode_enabled(), write, False)
+
+
+def _set_threads(torch: Any, value: tuple[int, str | None]) -> None:
+    if value[1] == os.environ.get("OMP_NUM_THREADS"):  # or else the stage's env has chosen
+        torch.set_num_threads(value[0])
+
+
 class Torch(Framework):
     name = "torch"
     capped_module = "torch"
+    settings = {
+        "default_dtype": Setting(
+            lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+            lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+            "float32",
+        ),
+        "default_device": Setting(
+            _default_device, lambda torch, name: torch.set_default_device(None if name == "cpu" else name), "cpu"
+        ),
+        "deterministic": by_functions("get_deterministic_debug_mode", "set_deterministic_debug_mode", 0),
+        "matmul_precision": by_functions("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
+        "cudnn.allow_tf32": by_attribute("backends.cudnn.allow_tf32", True),
+        "fp32_precision": by_attribute("backends.fp32_precision", "none"),
+        "matmul.fp32_precision": by_attribute("backends.cuda.matmul.fp32_precision", "none"),
+        "conv.fp32_precision": by_attribute("backends.cudnn.conv.fp32_precision", "tf32"),
+        "cudnn.enabled": by_attribute("backends.cudnn.enabled", True),
+        "cudnn.benchmark": by_attribute("backends.cudnn.benchmark", False),
+        "cudnn.deterministic": by_attribute("backends.cudnn.deterministic", False),
+        **{
+            f"{kernel}_sdp": by_functions(
+                f"backends.cuda.{kernel}_sdp_enabled", f"backends.cuda.enable_{kernel}_sdp", True
+            )
+            for kernel in ("flash", "mem_efficient", "math")
+        },
+        "inference_mode": _inference_mode(),  # it changes the next three, so it comes first
+        "grad_enabled": by_functions("is_grad_enabled", "set_grad_enabled", True),
+        "autocast.cpu": _autocast("cpu"),
+        "autocast.cuda": _autocast("cuda"),
+        "detect_anomaly": by_functions("is_anomaly_enabled", "set_anomaly_enabled", False),
+        "threads": Setting(
+            lambda torch: (torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")), _set_threads, None
+        ),
+    }
+    unkeyed = ("threads",)
+
+    def draw_seed(self, module: Any) -> int:
+        return int(module.empty((), dtype=module.int64, device="cpu").random_(1 << 62))
+
+    def seed(self, module: Any, seed: int) -> None:
+        module.manual_seed(seed)
+
+    def generator_kinds(self, module: Any) -> list[GeneratorKind]:
+        def set_state(generator: Any, state: bytes) -> None:
+            generator.set_state(module.frombuffer(bytearray(state), dtype=module.uint8).cpu())
+
+        return [
+            GeneratorKind(
+                module.Generator, lambda one: bytes(one.get_state().tolist()), set_state, module.Generator.manual_seed
+            )
+        ]
+
+    def is_plain(self, value: Any) -> bool:
+        torch = sys.modules["torch"]
+        is_constant = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+        return is_constant or isinstance(value, torch.dtype | torch.device | torch.Size | torch.Generator)
 
     def apply_caps(self, module: ModuleType) -> None:
         # The variable for this is new, and older releases reject keys that they do not know.

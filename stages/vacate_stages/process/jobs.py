@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import reach
+from ..inheritance import generators, settings
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
@@ -19,7 +21,14 @@ class Jobs:
     def __init__(self, after_loading: Callable[[], None]) -> None:
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of functions that came by value
         self._after_loading, self._pid = after_loading, os.getpid()
+        self.history: list[Job] = []  # the one whose value is kept, if there is one, and the current one
+        self.is_repeatable = True  # no other job can have changed the kept value for this one
+        self.generator_states: dict[int, bytes] = {}  # as the last job has left them
+        self._heir = settings.Heir()
+        self._placed: set[tuple[Any, ...]] = set()  # modules' data is set once, and the stage's own from then on
         self._kept: Any = None
+        self._kept_generators: frozenset[int] = frozenset()
+        self._cwd: str | None = None
         self._output_dir = ""
         self._modules = 0
         self._spool: spool.Writer | None = None
@@ -34,6 +43,24 @@ class Jobs:
             if os.getpid() != self._pid:
                 os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
             return failures.describe(error)
+        finally:
+            self.generator_states = generators.states_of_copies(job.inherited.generators)
+            generators.forget_copies(but=self._kept_generators)
+
+    def mentions(self, name: str) -> bool:
+        """Whether the kept value's code does."""
+        return name in reach.Reached([self._kept]).names
+
+    def load(self, job: Job) -> values.Loaded:
+        """Open its request, and make this process like the caller's."""
+        self._heir.before_loading(job.inherited)
+        loaded = values.load_request(job.request)
+        places = [place for place in loaded.data.places if place[:2] not in self._placed]
+        self._placed.update(place[:2] for place in places)
+        loaded.data._replace(places=places).apply()
+        self._heir.after_loading(undo_imports=len(self.history) <= 1)
+        generators.start_copies(job.inherited.generators)
+        return loaded
 
     def close(self) -> None:
         self._kept = None
@@ -44,18 +71,32 @@ class Jobs:
         if job.output_dir != self._output_dir:
             os.environ[OUTPUT_VARIABLE] = self._output_dir = job.output_dir
             os.environ[CHECKPOINT_VARIABLE] = job.checkpoint_dir
-        (function, args, kwargs), namespaces = values.load_request(job.request)
+        self.is_repeatable = job.own_output or len(self.history) < 2
+        self.history[1:] = [job]
+        if job.own_output and self._cwd:  # an earlier job may have left it, or it may have been replaced
+            with contextlib.suppress(OSError):
+                os.chdir(self._cwd)
+        (function, args, kwargs), setup, _, namespaces = self.load(job)
         if job.result_to == "worker" or job.last:  # those of a passing argument would only pile up
             self.namespaces.update({id(one): one for one in namespaces})
         if len(sys.modules) != self._modules:
             self._after_loading()
             self._modules = len(sys.modules)
+        if job.result_to == "worker":
+            self._kept_generators = generators.copies()
+        if setup and inspect.iscoroutine(prepared := setup()):
+            self._await(prepared)
         value = (function if callable(function) else self._target(function))(*args, **kwargs)
         if inspect.iscoroutine(value):
             value = self._await(value)
         self._leave_if_forked()
         if job.result_to == "worker":
             self._kept = value
+            with contextlib.suppress(OSError):
+                self._cwd = os.getcwd()
+            return Sealed("")
+        if job.result_to == "nobody":
+            run_to_the_end(value)
             return Sealed("")
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             return self._store_yielded(job, self._produced(value))

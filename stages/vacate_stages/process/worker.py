@@ -38,10 +38,11 @@ from ..messages import (
 )
 from ..preload import importing, libraries
 from ..transport import failures, logs, values, warning_relay
-from . import counting, covering, debugging, finishing, reaper, tagging, threads
+from . import counting, covering, debugging, finishing, reaper, tagging, threads, writers
 from .channel import Channel, readable
 from .growth import Growth
 from .jobs import Jobs
+from .restarts import Restarts
 from .warmth import Warmth
 
 _current: "_Worker | None" = None  # for the functions below, which a stage's own code calls
@@ -112,8 +113,10 @@ class _Worker:
         self._coverage: covering.Meter | None = None
         importing.on_first_slow_library(lambda name: channel.send(Importing(name)))
         self._unusable: Failure | None = None
+        self._restarts: Restarts | None = None
         try:
             _become_like_the_caller(start, inherited)
+            self._restarts = Restarts(self._jobs)
             logs.forward(start.logging, channel)
             self._coverage = covering.Meter(start.coverage) if start.coverage else None
             for name in start.preload:
@@ -133,14 +136,14 @@ class _Worker:
             began = time.monotonic()
             if job.warning_filters is not None:
                 self._warnings.apply(job.warning_filters)
-            done = Done(self._unusable or self._jobs.run(job))
-            if self.must_leave or _ends_the_worker(job, done):
+            done = Done(self._unusable or self._jobs.run(job), generators=self._jobs.generator_states)
+            if self.must_leave or self._must_end_after(job, done):
                 last = done
             else:
                 if self._warmth:
                     self._warmth.note_sources()
                     self._send_coverage()
-                done = Done(done.answer, began, time.monotonic())
+                done = done._replace(began=began, ended=time.monotonic())
                 self.check_growth(done.ended - began)
                 last, answered = None if self.channel.send(done) else done, answered + 1
         used = libraries.imported() - preloaded
@@ -167,16 +170,42 @@ class _Worker:
         except BaseException as error:
             failure = failures.describe(error)
         finishing.end_idle_pools()
-        try:
-            threads.wait(os.environ.get(OUTPUT_VARIABLE, os.devnull), _tell, failed=failed)
-        except threads.UnfinishedError as error:
-            failure = Failure("transport", str(error))
+        folder = self._jobs.history[-1].output_dir if self._jobs.history else os.devnull
+        if (died := threads.wait(_tell, failed=failed)) and os.path.isdir(folder):
+            text = f"returned, and then its thread {died[0]}, so output_dir() may be incomplete"
+            failure = Failure("transport", f"{text}. See stderr for the traceback")
         try:
             self._jobs.close()
             finishing.finish(list(self._jobs.namespaces.values()))
         except OSError as error:
             failure = Failure("transport", f"could not finish writing a file that it left open: {error}")
+        if not (failed or failure) and (unfinished := writers.wait_for_children(folder, _tell)):
+            failure = Failure(
+                "transport",
+                f"returned, but {unfinished} was still at work {writers.PATIENCE_SECONDS:g} s later and had to be "
+                "ended, so output_dir() may be incomplete. Wait for that process, or end it, before returning",
+            )
         return failure
+
+    def _must_end_after(self, job: Job, done: Done) -> bool:
+        if job.last or (done.failure and (job.last_if_failed or done.failure.kind not in ("raised", "transport"))):
+            return True
+        if not job.own_output:
+            return False
+        if (
+            self._restarts and self._restarts.have_run_a_job()
+        ):  # its trainer would take the dead ranks for the next job's
+            return True
+        # Only a worker's end closes files, and waits for threads and children.
+        if os.access(job.output_dir, os.F_OK):
+            at_work = bool(
+                threads.at_work() or writers.has_open_file(job.output_dir) or writers.children(job.output_dir)
+            )
+        else:
+            at_work = bool(threads.at_work()) and any(map(self._jobs.mentions, ("output_dir", OUTPUT_VARIABLE)))
+        if at_work:
+            _tell("something is still at work in output_dir(), so this worker ends and the next job loads again")
+        return at_work
 
     def _pause(self, message: Grew | Leaving) -> bool:
         """Send it, and wait while the caller reads the devices. The usual channel may have jobs waiting in it."""
@@ -197,15 +226,6 @@ class _Worker:
         draft = Path(self._start.folder, LEAVING_FILE + ".draft")
         draft.write_bytes(pickle.dumps(leaving))
         draft.rename(draft.with_name(LEAVING_FILE))
-
-
-def _ends_the_worker(job: Job, done: Done) -> bool:
-    if job.last or (done.failure and (job.last_if_failed or done.failure.kind not in ("raised", "transport"))):
-        return True
-    if job.own_output and threads.output_in_use(job.output_dir):  # only a worker's end closes files and awaits threads
-        _tell("a file or a thread is still at work in output_dir(), so this worker ends and the next job loads again")
-        return True
-    return False
 
 
 def _tell(text: str) -> None:

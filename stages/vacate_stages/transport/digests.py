@@ -8,8 +8,10 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import reach
+from ..inheritance import generators
+from ..inheritance.module_data import ModuleData, Place
 from ..preload import libraries
-from .pickling import Pickler
+from .pickling import RequestPickler
 
 BULK_BYTES = 1 << 20  # an object whose pickle is larger is read only once
 _MOST_MEMBERS = 100  # a container with no more than these is judged member by member
@@ -44,14 +46,21 @@ class _Sink:
 
 def of(value: Any, most: int | None = None, stand_in: Callable[[Any], bytes | None] | None = None) -> bytes:
     sink: Any = _Sink(most)
-    kind: Any = _Sparing if stand_in else Pickler
+    kind: Any = _Sparing if stand_in else _Digesting
     pickler = kind(sink, lambda buffer: bool(sink.write(buffer)))
     pickler.stand_in = stand_in
     pickler.dump(value)
     return bytes(sink.hash.digest())
 
 
-class _Sparing(Pickler):
+class _Digesting(RequestPickler):
+    """A generator counts by its identity, since each job brings its state."""
+
+    def _reduce_instance(self, obj: Any) -> Any:
+        return (int, (id(obj),)) if generators.kind_of(obj) else super()._reduce_instance(obj)
+
+
+class _Sparing(_Digesting):
     stand_in: Callable[[Any], bytes | None]
 
     def persistent_id(self, obj: Any) -> bytes | None:
@@ -80,7 +89,7 @@ def sparing_bulk(function: Any, known: Bulk) -> tuple[bytes, Bulk]:
 def _members(value: Any) -> list[Any] | None:
     """None for data that is taken as a whole."""
     kind = type(value)
-    if kind in (list, tuple, dict):
+    if kind in (list, tuple, dict, ModuleData, Place):
         return None if len(value) > _MOST_MEMBERS else list(value.values() if kind is dict else value)
     if issubclass(kind, FunctionType | type | ModuleType):
         return reach.parts(value)

@@ -19,7 +19,7 @@ class TransportError(Exception):
     """A value cannot cross to the other process. The text follows the stage's name in a sentence."""
 
 
-class _Sink:
+class Nowhere:
     def write(self, data: object) -> None:
         pass
 
@@ -52,7 +52,7 @@ def _fails(value: Any, ancestors: set[int], pickler: type, outside: Outside | No
         return 0 if id(one) in ancestors else outside(one) if outside else None
 
     try:
-        type("Trial", (pickler,), {"persistent_id": persistent_id})(_Sink(), lambda _: False).dump(value)
+        type("Trial", (pickler,), {"persistent_id": persistent_id})(Nowhere(), lambda _: False).dump(value)
     except Exception:
         return True
     return False

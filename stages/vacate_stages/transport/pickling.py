@@ -18,10 +18,12 @@ from typing import IO, Any, TypeVar
 import cloudpickle
 from cloudpickle import cloudpickle as reducers
 
-from .. import frameworks, reach
+from .. import frameworks
+from ..frameworks import known
 from ..frameworks.base import RefusedError
+from ..inheritance import generators
 from ..preload import libraries
-from . import classes, exceptions, generators
+from . import classes, exceptions
 
 _MOST_DECORATORS = 20
 _CACHED = type(functools.cache(abs))
@@ -41,7 +43,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: list[Any] = []
         self.by_name: list[ModuleType] = []
         self.by_value: list[Any] = []
-        self.generators: dict[str, Any] = {}  # random ones, by the name that code which travels has for them
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -65,7 +66,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is TypeVar and _must_travel_by_value(sys.modules.get(obj.__module__)):
             return reducers._make_typevar, reducers._decompose_typevar(obj)
         if kind is not FunctionType and not issubclass(kind, type | ModuleType):
-            return NotImplemented
+            return self._reduce_instance(obj)
         if is_dispatcher(obj) and self._is_unreachable_by_name(obj):
             return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
         if isinstance(obj, type) and (generic := vars(obj).get("__pydantic_generic_metadata__")) and generic["origin"]:
@@ -85,18 +86,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _typed_dict, (obj.__name__, obj.__annotations__, obj.__optional_keys__)
         self.by_value.append(obj)
         if kind is FunctionType:
-            self._note_generators(obj, reduction[2][1]["__globals__"])
-            return reduction
+            library = known.owner_of(home_name := obj.__globals__.get("__name__"))
+            if not (library and library.keeps_its_globals):
+                return reduction
+            reduction[2][1]["__globals__"].clear()
+            return reduction[0], (reduction[1][0], _GlobalsOf(str(home_name)), *reduction[1][2:]), *reduction[2:]
         reduction[2][0].pop("__slotnames__", None)  # pickle's own cache, whose arrival would look like changed code
         return classes.tracked(obj, reduction)
 
-    def _note_generators(self, function: FunctionType, used: dict[str, Any]) -> None:
-        code = function.__code__
-        named = *used.items(), *reach.closure_of(function).items()
-        defaults = zip(
-            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
-        )
-        self.generators |= generators.found_in([*named, *defaults, *(function.__kwdefaults__ or {}).items()])
+    def _reduce_instance(self, obj: Any) -> Any:
+        return NotImplemented
 
     def _is_unreachable_by_name(self, cached: Any) -> bool:
         module = sys.modules.get(str(getattr(cached, "__module__", None)))
@@ -109,6 +108,42 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             namespace = {name: value for name, value in vars(obj).items() if name != "__builtins__"}
             return reducers.dynamic_subimport, (obj.__name__, namespace)
         return reducers._dynamic_class_reduce(obj) if isinstance(obj, type) else self._dynamic_function_reduce(obj)
+
+
+class Afterwards:
+    """Stands in a request for a value that depends on what the pickler has met before it."""
+
+    def __init__(self, make: Callable[[Pickler], Any]) -> None:
+        self.make = make
+
+
+class RequestPickler(Pickler):
+    """Also notes the random generators that it meets."""
+
+    def __init__(self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
+        super().__init__(file, buffer_callback)
+        self.generators: dict[int, Any] = {}
+
+    def _reduce_instance(self, obj: Any) -> Any:
+        if type(obj) is Afterwards:
+            return _same, (obj.make(self),)
+        if generators.kind_of(obj):
+            self.generators[id(obj)] = obj
+            return generators.reduced(obj)
+        library = known.owner_of(type(obj).__module__)
+        return library.reduce(obj) if library else NotImplemented
+
+
+class _GlobalsOf:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self._module,)
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
 
 
 class ResultPickler(Pickler):
@@ -241,4 +276,4 @@ def settle_in_main(definitions: list[Any]) -> list[dict[str, Any]]:
             one.__module__ = "__main__"
             setattr(main, name, one)
     spaces = {id(one.__globals__): one.__globals__ for one in definitions if isinstance(one, FunctionType)}
-    return list(spaces.values())
+    return [space for space in spaces.values() if "__spec__" not in space]  # one that has it is a library's own

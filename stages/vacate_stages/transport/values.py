@@ -23,6 +23,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from .. import reach
+from ..inheritance import module_data
 from ..preload import needs
 from . import classes, mappings, pickle_errors, pickling
 from .pickle_errors import Outside, TransportError
@@ -121,8 +123,8 @@ class _Sink:
 
 def _dump(
     value: Any, path: Path, kind: type, *, borrow: bool = False, inline: bool = False, outside: Outside | None = None
-) -> tuple[pickling.Pickler, bytes | None]:
-    """Also gives the pickle, if it may go `inline` and is small enough."""
+) -> tuple[Any, bytes | None]:
+    """Gives its pickler, and the pickle too if that may go `inline` and is small enough."""
     if outside:
         kind = type(kind.__name__, (kind,), {"persistent_id": staticmethod(outside)})
     buffers, sink = _BufferStore(path, borrow), _Sink(path, _MOST_INLINE if inline else 0)
@@ -178,7 +180,8 @@ def unwritable_result(error: Exception, what: str, value: Any, path: Path) -> Tr
 
 class Written(NamedTuple):
     request: bytes | str  # inline, or its path
-    pickler: pickling.Pickler
+    pickler: pickling.RequestPickler
+    data: module_data.ModuleData
 
     def libraries(self, function: Any) -> frozenset[str] | None:
         """What `needs.needed_by` finds in the request."""
@@ -192,21 +195,46 @@ def dump_request(
     borrow: bool,
     outside: Outside | None = None,
     called: Any = None,
+    setup: Callable[[], object] | None = None,
+    code: Sequence[Any] = (),
 ) -> Written:
-    """Store a function with its arguments. `called` is the function that a message names them by, if it is another."""
+    """Store a function with its arguments, and the data that their code and any other `code` reach in modules.
+
+    `called` is the function that a message names the arguments by, if it is another.
+    """
+    data = [module_data.ModuleData([], [])]
+
+    def reached_data(pickler: pickling.Pickler) -> module_data.ModuleData:
+        if roots := [*code, *pickler.definitions]:
+            data[0] = module_data.find(reach.Reached(roots))
+        return data[0]
+
+    kind = pickling.RequestPickler
     try:
-        pickler, inline = _dump(call, path, pickling.Pickler, borrow=borrow, inline=True, outside=outside)
+        request = call, setup, pickling.Afterwards(reached_data)
+        pickler, inline = _dump(request, path, kind, borrow=borrow, inline=True, outside=outside)
     except Exception as error:
-        named = _named(called or call[0], *call[1:])
-        explain = functools.partial(pickle_errors.explain, error, named, pickling.Pickler, outside)
+        named = *_named(called or call[0], *call[1:]), ("its setup", setup)
+        explain = functools.partial(pickle_errors.explain, error, named, kind, outside)
         raise _unwritable(error, "input", path, explain) from error
-    return Written(str(path) if inline is None else inline, pickler)
+    return Written(str(path) if inline is None else inline, pickler, data[0])
 
 
 def dump_constant(value: Any, path: Path) -> frozenset[str] | None:
     """Store a value that several requests refer to. Returns what `needs.needed_by` finds in it."""
-    pickler, _ = _dump(value, path, pickling.Pickler)
+    pickler, _ = _dump(value, path, pickling.RequestPickler)
     return needs.needed_by(pickler.definitions, pickler.by_name)
+
+
+def survey(value: Any, outside: Outside | None = None) -> pickling.RequestPickler:
+    """What a request would meet in the value, as far as it can be pickled. Nothing is written."""
+    kind: Any = pickling.RequestPickler
+    if outside:
+        kind = type(kind.__name__, (kind,), {"persistent_id": staticmethod(outside)})
+    pickler: pickling.RequestPickler = kind(pickle_errors.Nowhere(), lambda _: False)
+    with contextlib.suppress(Exception):
+        pickler.dump(value)
+    return pickler
 
 
 def dump_result(value: Any, path: Path, *, temporary: bool) -> bytes | None:
@@ -283,8 +311,14 @@ def part_of(value: Any, keys: Sequence[Any], node: str) -> Any:
         raise
 
 
-def load_request(request: bytes | str) -> tuple[Any, list[dict[str, Any]]]:
-    """The call, and the globals of the functions in it that came by value."""
+class Loaded(NamedTuple):
+    call: tuple[Any, Sequence[Any], Mapping[str, Any]]
+    setup: Callable[[], object] | None
+    data: module_data.ModuleData
+    namespaces: list[dict[str, Any]]  # the globals of the functions that came by value
+
+
+def load_request(request: bytes | str) -> Loaded:
     loaded: dict[str, Any] = {}
     definitions: list[Any] = []
 
@@ -298,9 +332,9 @@ def load_request(request: bytes | str) -> tuple[Any, list[dict[str, Any]]]:
         return part_of(loaded[place], *path) if path else loaded[place]
 
     try:
-        call, own = _load(request if isinstance(request, bytes) else Path(request), False, refer)
+        (call, setup, data), own = _load(request if isinstance(request, bytes) else Path(request), False, refer)
     except Exception as error:
         if any(note.startswith(_NO_SUCH_PART) for note in getattr(error, "__notes__", ())):
             raise
         raise TransportError(f"could not be loaded in its worker: {type(error).__name__}: {error}") from error
-    return call, pickling.settle_in_main(own + definitions) if own or definitions else []
+    return Loaded(call, setup, data, pickling.settle_in_main(own + definitions) if own or definitions else [])

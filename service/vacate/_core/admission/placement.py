@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.other_gpus import OtherGpus
-from vacate_stages.limits import environment
+from vacate_stages.limits import confinement, environment
 from vacate_stages.limits.caps import Cap
 from vacate_stages.probe import ContextSizes
 
@@ -34,6 +34,7 @@ class Placement:
         parent = reservation.enclosing(spec.options)
         if not choice.devices:
             return cls(choice, None, [], Siblings(None, parent))
+        names = devices.names(context.driver, choice.devices, spec.options, env)
         learner = Learner(spec, first) if spec.options.learns_budget else None
         learned = learner.budget_on if learner else None
         lease = Lease(spec.name, spec.options, choice.devices, parent, kind=spec.kind, learned=learned)
@@ -43,7 +44,7 @@ class Placement:
             lease.release()
             raise
         return cls(
-            choice, lease, devices.names(lease.devices, spec.options), Siblings(lease.record.id, parent), learner
+            choice, lease, [names[one.uuid] for one in lease.devices], Siblings(lease.record.id, parent), learner
         )
 
     @property
@@ -74,7 +75,8 @@ class Placement:
     def environment(self, spec: StageSpec, base: Mapping[str, str]) -> dict[str, str]:
         if not self.lease:
             return environment.for_stage(base, environment.Limits(None if self.choice.problem else []))
-        limits = environment.Limits(self.names)
+        listed = confinement.unambiguous(self.names) if spec.options.gpu_ids == "auto" else self.names
+        limits = environment.Limits(listed)
         if self.caps(spec):
             sizes = self.context_sizes()
             caps = {
@@ -82,7 +84,7 @@ class Placement:
                 for name, device in zip(self.names, self.devices, strict=True)
                 if device.memory_id in self.budgets
             }
-            limits = environment.Limits(self.names, caps, sizes.command())
+            limits = environment.Limits(listed, caps, sizes.command())
         learning = self.learner.variables(learned=self.has_learned_budget) if self.learner else {}
         return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id} | learning
 

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from vacate_stages.messages import Inherited
+
 from ..cancel import Cancel, Level
 
 POLL_SECONDS = 0.05
@@ -19,10 +21,11 @@ class Item:
     index: int
     request: bytes | str
     retries: int
+    inherited: Inherited
 
     @property
     def small(self) -> bool:
-        return isinstance(self.request, bytes) and len(self.request) <= _SMALL
+        return isinstance(self.request, bytes) and len(self.request) + 32 * len(self.inherited.generators) <= _SMALL
 
 
 class ItemQueue:

@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from vacate_monitors.verdict import Judgement, Verdict
+from vacate_stages import reach
+from vacate_stages.messages import Inherited
+from vacate_stages.transport import values
 
 from ..._errors import StageError, VacateError
 from ..._leases import devices, history
@@ -20,6 +23,7 @@ from .. import direct, request
 from ..admission.deadlocks import DeadlockGuard
 from ..cancel import Cancel
 from ..gate import Destination, Gate, Outcome
+from ..randomness import Streams
 from ..request import Request
 from ..running import diagnosis
 from ..spec import RunContext, StageSpec
@@ -49,11 +53,12 @@ def call(
 ) -> Outcome:
     """A map that is called directly."""
     home = direct.new_home(spec)
-    with contextlib.closing(direct.new_scratch(spec)) as scratch:
-        first = Request.write(spec, loading(spec, kwargs), scratch.path, home / "files", temporary=True)
+    with contextlib.closing(direct.new_scratch(spec)) as scratch, contextlib.closing(Streams()) as streams:
+        inherited = request.inherit(spec)
+        first = Request.write(spec, loading(spec, kwargs), inherited, scratch.path, home / "files", temporary=True)
         context = dataclasses.replace(context, on_queued=scratch.guard)
         with context.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
-            outcome = Run(spec, first, options, results, direct.SaveWithheld(home), context).take(iterables)
+            outcome = Run(spec, first, options, results, direct.SaveWithheld(home), context, streams).take(iterables)
         return outcome.opened()
 
 
@@ -73,7 +78,12 @@ class Run:
         results: Results,
         destination: Destination,
         context: RunContext,
+        streams: Streams,
+        place: str = "",
     ) -> None:
+        """`place` tells this map from others that share the `streams`."""
+        self._streams, self._place = streams, place
+        streams.claim(first.generators, place)
         self._spec, self._first, self._results, self._outer = spec, first, results, context
         self._gate, self._cancel = Gate(spec.options, destination), Cancel(context.cancel)
         self._gate.files_elsewhere = results.recalled_files
@@ -124,6 +134,8 @@ class Run:
                 return
             if self._results.recall(index, item):
                 self._progress.reused += 1
+                if not reach.ATOMS.issuperset(map(type, item)):  # a later item must not repeat its numbers
+                    self._streams.claim(values.survey(item).generators, (self._place, index))
             else:
                 self._send(index, item)
             index += 1
@@ -136,7 +148,9 @@ class Run:
         except StageError as error:
             self._unsent += 1
             return self._workers.fail_item(index, error)
-        self._items.add(Item(index, written.request, spec.options.retries))
+        starts = self._streams.starts({**first.generators, **written.pickler.generators}, (self._place, index))
+        inherited = Inherited(None, first.inherited.seeds, starts).shifted(1 + index)
+        self._items.add(Item(index, written.request, spec.options.retries, inherited))
         if len(self._workers.threads) < min(self._most, self._items.added - self._items.finished):
             libraries = request.all_libraries(first.libraries, written.libraries(None))
             self._workers.add(dataclasses.replace(first, libraries=libraries))

@@ -172,7 +172,18 @@ class _Seat:
                 self._kept = None
                 in_hand.append(item)
                 checkpoint = f"{checkpoints}/{workers.results.checkpoint_name(item.index)}"
-                job = Job(item.request, "spool", spool, f"{files}/{item.index}", False, ends, True, checkpoint)
+                job = Job(
+                    item.request,
+                    "spool",
+                    spool,
+                    f"{files}/{item.index}",
+                    False,
+                    ends,
+                    True,
+                    checkpoint,
+                    None,
+                    item.inherited,
+                )
                 worker.send(job, item.index)
             if not in_hand:
                 continue

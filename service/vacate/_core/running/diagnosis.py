@@ -12,6 +12,10 @@ from ..spec import StageSpec
 from .budgets import Breach
 
 _RETRY = "If that is a passing fault, set retries."
+_ONE_PIECE = (
+    f"Its framework's pool has grown in pieces, so it may fit with env={{{PREALLOCATE!r}: '1'}}, "
+    "which takes the budget in one piece."
+)
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: "If nobody sent it, the kernel ran out of RAM: see `dmesg`, and set host_memory",
     signal.SIGSEGV: "Native code crashed; see stderr for where",
@@ -57,6 +61,8 @@ def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int 
         within = f" within its gpu_memory budget of {format_size(budget)}" if budget else ""
         peaked = f", after a peak of {format_size(peak)} on the GPU" if peak else ""
         remedy = _remedy(spec, "gpu_memory", budget) if budget else "Use less at a time."
+        if failure.may_fit_in_one_piece:
+            remedy = f"{_ONE_PIECE} If it does not: {remedy[0].lower()}{remedy[1:]}"
         detail = failure.summary.strip()[:500]
         error = MemoryLimitError(f"{spec.who} ran out of memory{within}{peaked}. {remedy}\n{detail}")
     elif failure.kind == "raised":
@@ -92,7 +98,8 @@ def of_refusal(spec: StageSpec, cause: VacateError | OSError) -> VacateError:
 def fallback_for(failure: Failure | None) -> Fallback | None:
     """A pool that grows in pieces cannot join them, and can refuse what would fit in its budget."""
     if failure and failure.may_fit_in_one_piece:
-        return Fallback({PREALLOCATE: "1"}, f"its budget taken in one piece ({PREALLOCATE}=1 does that from the start)")
+        text = f"its budget taken in one piece ({PREALLOCATE}=1 does that from the start)"
+        return Fallback({PREALLOCATE: "1"}, text, repeats_users_code=True)
     return None
 
 

@@ -7,9 +7,10 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Job, Sealed
+from vacate_stages.inheritance.generators import Generators
+from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job, Sealed
 from vacate_stages.transport import values
 
 from ..._report import Report
@@ -17,6 +18,7 @@ from .. import direct, request
 from ..admission import deadlocks
 from ..cancel import Cancel
 from ..gate import Gate, Outcome
+from ..randomness import Loan
 from ..request import Call, Request
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit
@@ -24,6 +26,11 @@ from .retry_loop import RetryLoop
 from .worker_run import WorkerRun
 
 _POLL_SECONDS = 0.05
+
+
+class LendingJob(NamedTuple):
+    job: Job
+    generators: Generators  # among its arguments
 
 
 class LoadedWorker:
@@ -38,6 +45,7 @@ class LoadedWorker:
         self._checkpoint = f"{self._scratch.path}/checkpoint"
         self._cancel, self._lock = Cancel(), threading.RLock()
         self._on_unattended_end = on_unattended_end
+        self._generators: Generators = {}  # those that the loaded value may hold
         context = RunContext(cancel=self._cancel, on_queued=self._scratch.guard)
         self.loop = RetryLoop(spec, Gate(spec.options, direct.SaveWithheld(self.home)), context)
 
@@ -65,33 +73,36 @@ class LoadedWorker:
     def run(
         self,
         load: Call,
+        inherited: Inherited,
         output_dir: Path | str,
         libraries: Callable[[], frozenset[str] | None] = frozenset,
-        job: Job | None = None,
+        job: LendingJob | None = None,
         again: Callable[[WorkerExit], bool] | None = None,
     ) -> Sealed | BaseException | None:
         """Have a worker that keeps the value of `load` answer the `job`. None if none stays: `close` says why."""
         loading: list[Job] = []
+        loan = Loan()
 
         def prepare() -> Request:
             values.remove(self._scratch.path / REQUEST_FILE)
-            first = Request.write(self.spec, load, self._scratch.path, Path(output_dir), temporary=True)
-            loading[:] = [first.as_loading_job()]
+            first = Request.write(self.spec, load, inherited, self._scratch.path, Path(output_dir), temporary=True)
+            loading[:], self._generators = [first.as_loading_job()], first.generators
+            loan.start_again()
             return self.loop.cleared(
                 dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries()))
             )
 
         def work(worker: WorkerRun) -> Sealed | BaseException | None:
             if loading:
-                loaded = worker.submit(loading.pop())
-                values.remove(self._scratch.path / REQUEST_FILE)
+                loaded = self.submit(worker, LendingJob(loading.pop(), {}), loan)
                 if loaded is not None:
                     threading.Thread(target=self._attend, args=[worker], name="vacate-loaded", daemon=True).start()
                 if loaded is None or job is None:
                     return loaded
-            return job and worker.submit(job)
+            return job and self.submit(worker, job, loan)
 
-        answer = self.loop.run(prepare, work, again)
+        with loan:
+            answer = self.loop.run(prepare, work, again)
         self.loop.retries = self.spec.options.retries
         return answer
 
@@ -106,15 +117,21 @@ class LoadedWorker:
             if self.spec.kind == "warm" and os.access(self._checkpoint, os.F_OK):
                 shutil.rmtree(self._checkpoint, ignore_errors=True)
 
-    def job(self, written: values.Written, output_dir: str, *, own_output: bool) -> Job:
-        return Job(
+    def job(self, written: values.Written, inherited: Inherited, output_dir: str, *, own_output: bool) -> LendingJob:
+        job = Job(
             written.request,
             "caller",
             str(self._value),
             output_dir,
             own_output=own_output,
             checkpoint_dir=self._checkpoint,
+            inherited=request.without_defaults(inherited),
         )
+        return LendingJob(job, written.pickler.generators)
+
+    def submit(self, worker: WorkerRun, given: LendingJob, loan: Loan) -> Sealed | BaseException | None:
+        starts = loan.lend({**self._generators, **given.generators})
+        return worker.submit(given.job._replace(inherited=given.job.inherited._replace(generators=starts)), loan)
 
     def open_early(self, sealed: Sealed, report: Report) -> Any:
         try:

@@ -15,6 +15,7 @@ from ..._leases import history
 from ..._report import Report, Status
 from ..cancel import Level, NotStarted
 from ..gate import Destination, Gate, Outcome
+from ..randomness import Loan
 from ..request import Request
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit, worst_of
@@ -26,10 +27,22 @@ T = TypeVar("T")
 _MOST_DEAD_WORKERS = 6  # in a row, that die before they are given anything to do
 
 
-def run_once(spec: StageSpec, request: Request, destination: Destination, context: RunContext) -> Outcome:
+def run_once(
+    spec: StageSpec, request: Request, destination: Destination, context: RunContext, loan: Loan | None = None
+) -> Outcome:
     """One call. It never raises for the stage's sake: its failure is in the outcome."""
     loop = RetryLoop(spec, Gate(spec.options, destination), context)
-    loop.run(lambda: loop.cleared(request), lambda worker: worker.submit(request.as_only_job()))
+
+    def work(worker: WorkerRun) -> object:
+        job = request.as_only_job()
+        if context.goes_on and loan:  # it does not start again, so neither do its random numbers
+            inherited = job.inherited.shifted(len(loop.exits))
+            job = job._replace(inherited=inherited._replace(generators=loan.lend(request.generators)))
+        elif loan:
+            loan.start_again()
+        return worker.submit(job, loan)
+
+    loop.run(lambda: loop.cleared(request), work)
     return loop.outcome()
 
 
@@ -124,6 +137,10 @@ class RetryLoop:
             self.retries -= 1
             return f"trying again, since {error}"
         if isinstance(error, MemoryLimitError) and (fallback := ended.fallback):
+            if fallback.repeats_users_code and not spec.options.learns_budget:
+                if not self.retries:
+                    return None
+                self.retries -= 1
             self.spec = spec.with_options(env={**spec.options.env, **fallback.env})
             return f"{spec.who} ran out of memory; trying again with {fallback.text}"
         return None

@@ -1,18 +1,13 @@
 """Warnings about a stage that do not change its verdict."""
 
-import contextlib
 import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-
-import psutil
 
 from vacate_monitors.units import format_size
 from vacate_monitors.views import advice_for
 from vacate_monitors.watch import DeviceWatch
-from vacate_stages.messages import KilledProcess
 
 from ..admission.placement import Placement
 from ..spec import StageSpec
@@ -56,17 +51,3 @@ def escapes(spec: StageSpec, watches: Sequence[DeviceWatch]) -> list[str]:
         "Let the programs that it starts inherit CUDA_VISIBLE_DEVICES, and set gpus to the number that they need."
         for watch in watches
     ]
-
-
-def writers(spec: StageSpec, strays: Sequence[KilledProcess], output_dir: Path | None) -> list[str]:
-    """Call it while the strays still live."""
-    found = []
-    for stray in strays if output_dir and os.path.isdir(output_dir) else ():
-        with contextlib.suppress(psutil.Error):
-            found += [
-                f"{spec.who} returned while its child {stray.name} (pid {stray.pid}) had {file.path} open for writing. "
-                "The child was ended, so that file may be incomplete. Wait for the child before returning."
-                for file in psutil.Process(stray.pid).open_files()
-                if file.mode != "r" and output_dir and Path(file.path).is_relative_to(output_dir.resolve())
-            ][:1]
-    return found

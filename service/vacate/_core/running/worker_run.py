@@ -26,6 +26,7 @@ from ..._report import Report, Seconds, Status
 from ..._store import publishing
 from ..admission.placement import Placement
 from ..cancel import Level
+from ..randomness import Loan
 from ..request import Request
 from ..spec import Outgrown, RunContext, StageSpec
 from ..worker_exit import WorkerExit
@@ -76,6 +77,7 @@ class WorkerRun:
         self._error: BaseException | None = None
         self._unanswered: collections.deque[_Sent] = collections.deque()
         self._calls = 0
+        self._last_done: Done | None = None
         self._heartbeat = 0.0
         self.last_job_seconds = 0.0
         self.lease_id = place.lease.record.id if place.lease else ""
@@ -127,9 +129,14 @@ class WorkerRun:
         )
         self._tree.start(setup)
 
-    def submit(self, job: Job) -> Sealed | BaseException | None:
+    def submit(self, job: Job, loan: Loan | None = None) -> Sealed | BaseException | None:
         self.send(job)
-        return self.collect()
+        answer = self.collect()
+        if loan and (
+            done := self._last_done if answer is not None else self._tree.leaving and self._tree.leaving.last_job
+        ):
+            loan.note(done.generators)
+        return answer
 
     def send(self, job: Job | None, item: int | None = None) -> None:
         """Several jobs may wait for their answers at once, unless the stage has a timeout."""
@@ -179,7 +186,7 @@ class WorkerRun:
         return stopped_at is None or done.ended < stopped_at
 
     def _answer(self, done: Done) -> Sealed | BaseException:
-        sent, self.last_job_seconds = self._unanswered[0], done.ended - done.began
+        sent, self.last_job_seconds, self._last_done = self._unanswered[0], done.ended - done.began, done
         if self._spec.options.timeout:
             self._tree.set_deadline(None)
         self._monitor.start()
@@ -283,9 +290,6 @@ class WorkerRun:
             if tree.leaving and not tree.ended:
                 if tree.leaving.waits:
                     self._monitor.look_last(tree.leaving)
-                    self._warnings += user_warnings.writers(
-                        self._spec, self._monitor.children_at_the_end, self._output_dir
-                    )
                     tree.let_go_on()
                     self._monitor.see_it_leave()
                 tree.wait_until_dead(politely=True)

@@ -1,0 +1,43 @@
+"""Every library whose settings, seeds or objects need care on their way to a worker."""
+
+import sys
+from typing import Any
+
+from . import FRAMEWORKS, absl, faker, gin, keras, mlflow, numpy, optuna, pandas, sklearn, standard, wandb
+from .base import Library
+
+LIBRARIES: dict[str, Library] = {
+    library.name: library
+    for library in (
+        standard.Random(),
+        standard.Decimal(),
+        numpy.NumPy(),
+        numpy.NumPyRandom(),
+        *FRAMEWORKS,
+        keras.Keras(),
+        keras.TfKeras(),
+        pandas.Pandas(),
+        sklearn.ScikitLearn(),
+        faker.Faker(),
+        absl.Flags(),
+        gin.Gin(),
+        mlflow.MLflow(),
+        wandb.WeightsAndBiases(),
+        optuna.Optuna(),
+    )
+}
+_BY_PACKAGE = {name.partition(".")[0]: library for name, library in reversed(LIBRARIES.items())}
+
+
+def imported() -> list[tuple[Library, Any]]:
+    """Each with its module. One that another thread is still importing has no settings yet."""
+    found = ((library, sys.modules.get(name)) for name, library in LIBRARIES.items())
+    return [(library, module) for library, module in found if module is not None and not _is_loading(module)]
+
+
+def _is_loading(module: Any) -> bool:
+    return getattr(getattr(module, "__spec__", None), "_initializing", False) is True
+
+
+def owner_of(module_name: object) -> Library | None:
+    return _BY_PACKAGE.get(str(module_name).partition(".")[0])

@@ -1,0 +1,80 @@
+"""Find what may still be writing to a stage's output folder after its function has returned."""
+
+import contextlib
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from vacate_monitors import processes
+from vacate_monitors.processes import Process
+
+from ..messages import OUTPUT_VARIABLE
+from . import restarts
+from .threads import QUIET_SECONDS
+
+PATIENCE_SECONDS = 10.0
+_POLL_SECONDS = 0.02
+_HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")  # they wait for our end
+
+
+def has_open_file(folder: str) -> bool:
+    """Whether this process has one open there for writing."""
+    return any(_is_within(path, folder) for path in _open_files("self", only_for_writing=True))
+
+
+def children(folder: str) -> list[Process]:
+    """The stage's other processes that have the folder in their open files, arguments or working folder.
+
+    One that is running the stage's own job, as a trainer's further rank does, counts too.
+    """
+    others = (one for one in processes.descendants(os.getppid()) if one.alive and one.pid != os.getpid())
+    return [one for one in others if one.pid not in _idle_pool_workers() and _uses(one.pid, folder)]
+
+
+def wait_for_children(folder: str, tell: Callable[[str], None]) -> str | None:
+    """Names those that are still there after their time."""
+    began, told = time.monotonic(), False
+    # One that hands over to a child of its own can be missed by a single look.
+    while left := children(folder) or children(folder):
+        names = ", ".join(f"{one.name} (pid {one.pid})" for one in left)
+        if (waited := time.monotonic() - began) >= PATIENCE_SECONDS:
+            return names
+        if not told and waited >= QUIET_SECONDS:
+            told = True
+            tell(f"the stage has returned; waiting up to {PATIENCE_SECONDS:g} s for its processes: {names}")
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
+def _uses(pid: int, folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        arguments, cwd = os.fsdecode(processes.read_file(pid, "cmdline")), os.readlink(f"/proc/{pid}/cwd")
+        if any(helper in arguments for helper in _HELPERS):
+            return False
+        spellings = (folder, os.path.realpath(folder), os.path.relpath(folder, cwd), OUTPUT_VARIABLE, restarts.MODULE)
+        is_named = re.search(rf"(?<![\w.-])({'|'.join(map(re.escape, spellings))})(?![\w.-])", arguments)
+        return bool(is_named) or any(_is_within(path, folder) for path in (cwd, *_open_files(pid)))
+    return False
+
+
+def _open_files(pid: int | str, *, only_for_writing: bool = False) -> Iterator[str]:
+    for link in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
+        with contextlib.suppress(OSError):
+            if not only_for_writing or os.lstat(link).st_mode & stat.S_IWUSR:
+                yield os.readlink(link)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{os.path.realpath(folder)}/")
+
+
+def _idle_pool_workers() -> set[int]:
+    """Those of a multiprocessing pool with no task have merely inherited our files and our working folder."""
+    finalizers = getattr(sys.modules.get("multiprocessing.util"), "_finalizer_registry", {})
+    pools = (
+        one._args for one in list(finalizers.values()) if getattr(one._callback, "__name__", "") == "_terminate_pool"
+    )
+    return {worker.pid for _, _, _, workers, *_, tasks in pools if not tasks for worker in workers}

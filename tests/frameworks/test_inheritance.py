@@ -1,0 +1,33 @@
+"""What tests/parity cannot compare, since the plain call has no such thing."""
+
+import optuna
+import pytest
+
+import vacate
+from support import python
+
+
+def test_a_trial_of_a_study_in_memory_is_refused_with_the_remedy():
+    with pytest.raises(vacate.StageError, match=r"argument trial .* its parameters would be lost.*sqlite"):
+        optuna.create_study().optimize(vacate.stage(lambda trial: trial.suggest_float("x", 0, 1)), n_trials=1)
+
+
+def test_a_script_that_seeds_torch_repeats_itself_and_no_call_repeats_another():
+    script = """
+        import torch, vacate
+        torch.manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
+        draw = vacate.stage(lambda _=0: f"{torch.rand(1).item()} {torch.rand(1, generator=generator).item()}")
+        print(draw(), draw(), *draw.map(range(3), concurrency={}), draw())
+    """
+    first, second = (python(script.replace("{}", count)).split() for count in "12")
+    assert first == second and len(set(first)) == 12
+
+
+def test_asking_for_settings_starts_no_device():
+    script = """
+        import jax, torch, vacate
+        torch.set_default_device("cuda")
+        print(vacate.stage(lambda: 1)(), torch.cuda.is_initialized(), bool(jax._src.xla_bridge._backends))
+    """
+    assert python(script) == "1 False False\n"

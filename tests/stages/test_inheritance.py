@@ -1,0 +1,151 @@
+"""What the caller has set reaches the worker. tests/parity compares whole scripts with their plain calls."""
+
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vacate
+from support import python, write
+
+KEYED = """
+    import os, numpy as np, vacate, settings
+    from absl import flags
+    flags.DEFINE_integer("epochs", 1, "")
+    flags.FLAGS(["script"])
+    def imports_late():
+        import settings
+        return settings.RATE
+    def prepare():
+        pass
+    exec(os.environ["CHANGE"])
+    nodes = {
+        "late": vacate.stage(imports_late).bind(),
+        "by name": vacate.stage(lambda module: getattr(module, "RATE"), name="by name").bind(settings),
+        "flags": vacate.stage(lambda: flags.FLAGS.epochs, name="flags").bind(),
+        "setup": vacate.stage(abs, name="setup", setup=prepare).bind(1),
+    }
+    reports = vacate.run(nodes, resume=True).reports
+    print(sorted(report.stage for report in reports if report.status != "reused"))
+"""
+
+
+def test_the_resume_key_has_what_differs_from_the_defaults_and_nothing_else(monkeypatch):
+    write("settings.py", "RATE = 0.1")
+    everything = ["by name", "flags", "imports_late", "setup"]
+    for change, computed in [
+        ("", everything),
+        ("import pandas, random; random.seed(5); settings.RATE = 0.1; np.seterr(divide='warn')", []),
+        ("settings.RATE = 5", ["by name", "imports_late"]),
+        ("flags.FLAGS.epochs = 2", ["flags"]),
+        ("def prepare(): return 1", ["setup"]),
+        ("np.seterr(divide='raise')", everything),
+        ("np.seterr(divide='raise')", []),
+    ]:
+        monkeypatch.setenv("CHANGE", change)
+        assert python(KEYED) == f"{computed}\n", change
+
+
+def test_large_arrays_models_and_handles_stay_the_workers_own():
+    write(
+        "work.py",
+        """
+        import numpy as np, sklearn.dummy
+        SMALL, LARGE, MODEL, FILE = np.zeros(3), np.zeros(1 << 18), sklearn.dummy.DummyRegressor(), open("work.py")
+        def look():
+            return int(SMALL[0]), int(LARGE[0]), MODEL.strategy, FILE.tell()
+        """,
+    )
+    script = """
+        import vacate, work
+        work.SMALL[0] = work.LARGE[0] = 1
+        work.MODEL.strategy = work.FILE.read()
+        print(vacate.stage(work.look)())
+    """
+    assert python(script) == "(1, 0, 'mean', 0)\n"
+
+
+def test_a_warm_worker_keeps_its_own_cache_in_a_module():
+    write(
+        "work.py",
+        """
+        CACHE, CALLS = {}, 0
+        def count():
+            global CALLS
+            CALLS += 1
+            CACHE[CALLS] = 0
+            return CALLS, len(CACHE)
+        """,
+    )
+    script = "import vacate, work; count = vacate.stage(work.count, keep_warm=60); print(count(), count())"
+    assert python(script) == "(1, 1) (2, 2)\n"
+
+
+def test_a_library_is_not_imported_for_its_settings_until_the_stage_imports_it():
+    script = """
+        import sys, decimal, pandas, vacate
+        pandas.set_option("display.max_rows", 7)
+        def look():
+            was_there = "pandas" in sys.modules
+            return was_there, __import__("pandas").get_option("display.max_rows")
+        print(vacate.stage(look, preload=[])(), "sklearn" in sys.modules)
+    """
+    assert python(script) == "(False, 7) False\n"
+
+
+def test_a_session_follows_the_callers_settings_from_call_to_call():
+    with vacate.stage(lambda: lambda: np.geterr()["divide"]).session() as look:
+        with np.errstate(divide="raise"):
+            assert look() == "raise"
+        assert look() == "warn"
+
+
+def test_a_setting_that_cannot_travel_is_named():
+    lock = threading.Lock()
+    with np.errstate(call=lambda *_: lock), pytest.raises(vacate.StageError, match=r"numpy \(error_callback\).*setup"):
+        vacate.stage(abs)(1)
+
+
+def note_setup():
+    with open("setups", "a") as file:
+        file.write("x")
+
+
+def test_setup_runs_once_in_each_worker_of_every_kind():
+    stage = vacate.stage(lambda _=0: len(Path("setups").read_text()), setup=note_setup)
+    warm = stage.options(keep_warm=60)
+    assert [stage(), stage(), warm(), warm(), *stage.map([1, 2], concurrency=1)] == [1, 2, 3, 3, 4, 4]
+    assert [vacate.run(stage.bind()).value, stage.local(), stage.local()] == [5, 6, 6]
+    with vacate.stage(lambda: stage.__wrapped__, setup=note_setup).session() as count:
+        assert [count(), count()] == [7, 7]
+
+
+def test_a_setup_that_is_wrong_or_fails_says_so():
+    for wrong in ("configure", lambda rate: None):
+        with pytest.raises(TypeError, match="setup must be a function that takes no arguments"):
+            vacate.stage(abs, setup=wrong)
+    with pytest.raises(ZeroDivisionError):
+        vacate.stage(abs, setup=lambda: 1 / 0)(1)
+
+
+def as_two_ranks(number):
+    """What Lightning does."""
+    if os.environ.get("RANK"):
+        return Path("rank 1").write_text(f"{number} {np.geterr()['divide']}")
+    command = [sys.executable, "-m", sys.modules["__main__"].__spec__.name]
+    done = subprocess.run(command, env=os.environ | {"RANK": "1"}, stderr=subprocess.PIPE, text=True)
+    return done.stderr or Path("rank 1").read_text()
+
+
+def test_a_process_that_starts_main_again_runs_the_current_job_of_any_kind():
+    stage = vacate.stage(as_two_ranks)
+    warm = stage.options(keep_warm=60)
+    with np.errstate(divide="raise"):
+        answers = [stage(1), warm(2), warm(3), *stage.map([4, 5], concurrency=1), vacate.run(stage.bind(6)).value]
+        with vacate.stage(lambda: as_two_ranks).session() as train:
+            assert [*answers, train(7)] == [f"{number} raise" for number in range(1, 8)]
+            assert "its earlier calls may have changed its object" in train(8)
