@@ -163,7 +163,7 @@ def _early(worker: LoadedWorker, answer: Sealed | BaseException, report: Report)
 def _key(spec: StageSpec) -> tuple[Hashable, digests.Bulk]:
     """All that a fresh worker would be started with, and the large objects among that."""
     known, functions = _pool.bulk(), (spec.function, spec.options.setup)
-    code, bulk = digests.sparing_bulk((*functions, module_data.find(reach.Reached(functions), known)), known)
+    code, bulk = digests.sparing_bulk((*functions, *module_data.find(reach.Reached(functions), known).places), known)
     try:
         cwd = os.getcwd()
     except FileNotFoundError:

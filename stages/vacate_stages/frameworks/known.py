@@ -31,8 +31,8 @@ _BY_PACKAGE = {name.partition(".")[0]: library for name, library in reversed(LIB
 
 def imported() -> list[tuple[Library, Any]]:
     """Each with its module. One that another thread is still importing has no settings yet."""
-    found = ((library, sys.modules.get(name)) for name, library in LIBRARIES.items())
-    return [(library, module) for library, module in found if module is not None and not _is_loading(module)]
+    found = [(library, module) for name, library in LIBRARIES.items() if (module := sys.modules.get(name)) is not None]
+    return [(library, module) for library, module in found if not _is_loading(module)]
 
 
 def _is_loading(module: Any) -> bool:

@@ -53,8 +53,13 @@ class ModuleData(NamedTuple):
                 _put(place)
 
 
+NONE = ModuleData([], [])
+
+
 def find(reached: reach.Reached, known_plain: Collection[int] = ()) -> ModuleData:
     """`known_plain` has the ids of large objects that need not be looked through again."""
+    if not reached.variables:
+        return NONE
     places, staying = [], set[object]()
     importable = functools.cache(is_importable)
     for owner, name, value in reached.variables:

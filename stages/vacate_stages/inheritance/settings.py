@@ -64,9 +64,12 @@ def draw_seeds() -> dict[str, int]:
 
 
 def _same(one: Any, other: Any) -> bool:
-    with contextlib.suppress(Exception):  # an array has no single answer
+    try:
         return one is other or bool(one == other)
-    return False
+    except Exception:  # an array has no single answer
+        return False
+
+
 
 
 class Heir:

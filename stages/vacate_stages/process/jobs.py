@@ -55,9 +55,10 @@ class Jobs:
         """Open its request, and make this process like the caller's."""
         self._heir.before_loading(job.inherited)
         loaded = values.load_request(job.request)
-        places = [place for place in loaded.data.places if place[:2] not in self._placed]
-        self._placed.update(place[:2] for place in places)
-        loaded.data._replace(places=places).apply()
+        if loaded.data:
+            places = [place for place in loaded.data.places if place[:2] not in self._placed]
+            self._placed.update(place[:2] for place in places)
+            loaded.data._replace(places=places).apply()
         self._heir.after_loading(undo_imports=len(self.history) <= 1)
         generators.start_copies(job.inherited.generators)
         return loaded

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 import stat
 import sys
 import time
@@ -36,6 +37,8 @@ def children(folder: str) -> list[Process]:
 
 def wait_for_children(folder: str, tell: Callable[[str], None]) -> str | None:
     """Names those that are still there after their time."""
+    if not (os.access(folder, os.F_OK) or _has_had_children()):  # a search is slow beside an empty stage
+        return None
     began, told = time.monotonic(), False
     # One that hands over to a child of its own can be missed by a single look.
     while left := children(folder) or children(folder):
@@ -47,6 +50,14 @@ def wait_for_children(folder: str, tell: Callable[[str], None]) -> str | None:
             tell(f"the stage has returned; waiting up to {PATIENCE_SECONDS:g} s for its processes: {names}")
         time.sleep(_POLL_SECONDS)
     return None
+
+
+def _has_had_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return bool(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+    return True
 
 
 def _uses(pid: int, folder: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import reach
 from ..inheritance import generators
-from ..inheritance.module_data import ModuleData, Place
+from ..inheritance.module_data import Place
 from ..preload import libraries
 from .pickling import RequestPickler
 
@@ -89,7 +89,7 @@ def sparing_bulk(function: Any, known: Bulk) -> tuple[bytes, Bulk]:
 def _members(value: Any) -> list[Any] | None:
     """None for data that is taken as a whole."""
     kind = type(value)
-    if kind in (list, tuple, dict, ModuleData, Place):
+    if kind in (list, tuple, dict, Place):
         return None if len(value) > _MOST_MEMBERS else list(value.values() if kind is dict else value)
     if issubclass(kind, FunctionType | type | ModuleType):
         return reach.parts(value)

@@ -110,13 +110,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reducers._dynamic_class_reduce(obj) if isinstance(obj, type) else self._dynamic_function_reduce(obj)
 
 
-class Afterwards:
-    """Stands in a request for a value that depends on what the pickler has met before it."""
-
-    def __init__(self, make: Callable[[Pickler], Any]) -> None:
-        self.make = make
-
-
 class RequestPickler(Pickler):
     """Also notes the random generators that it meets."""
 
@@ -125,8 +118,6 @@ class RequestPickler(Pickler):
         self.generators: dict[int, Any] = {}
 
     def _reduce_instance(self, obj: Any) -> Any:
-        if type(obj) is Afterwards:
-            return _same, (obj.make(self),)
         if generators.kind_of(obj):
             self.generators[id(obj)] = obj
             return generators.reduced(obj)

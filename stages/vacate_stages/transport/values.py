@@ -122,9 +122,19 @@ class _Sink:
 
 
 def _dump(
-    value: Any, path: Path, kind: type, *, borrow: bool = False, inline: bool = False, outside: Outside | None = None
+    value: Any,
+    path: Path,
+    kind: type,
+    *,
+    borrow: bool = False,
+    inline: bool = False,
+    outside: Outside | None = None,
+    then: Callable[[pickling.Pickler], Any] | None = None,
 ) -> tuple[Any, bytes | None]:
-    """Gives its pickler, and the pickle too if that may go `inline` and is small enough."""
+    """Gives its pickler, and the pickle too if that may go `inline` and is small enough.
+
+    `then` makes a second value from what the pickler has met in the first.
+    """
     if outside:
         kind = type(kind.__name__, (kind,), {"persistent_id": staticmethod(outside)})
     buffers, sink = _BufferStore(path, borrow), _Sink(path, _MOST_INLINE if inline else 0)
@@ -132,6 +142,8 @@ def _dump(
         with contextlib.closing(buffers), contextlib.closing(sink):
             pickler: pickling.Pickler = kind(sink, buffers.add)
             pickler.dump(value)
+            if then:
+                pickler.dump(then(pickler))
             pickler.dump(list(pickler.by_value))
             if sink.file is None and not buffers.table:
                 return pickler, bytes(sink.held)
@@ -202,22 +214,24 @@ def dump_request(
 
     `called` is the function that a message names the arguments by, if it is another.
     """
-    data = [module_data.ModuleData([], [])]
+    data = module_data.NONE
 
-    def reached_data(pickler: pickling.Pickler) -> module_data.ModuleData:
+    def reached_data(pickler: pickling.Pickler) -> module_data.ModuleData | None:
+        nonlocal data
         if roots := [*code, *pickler.definitions]:
-            data[0] = module_data.find(reach.Reached(roots))
-        return data[0]
+            data = module_data.find(reach.Reached(roots))
+        return data if data.places else None
 
     kind = pickling.RequestPickler
     try:
-        request = call, setup, pickling.Afterwards(reached_data)
-        pickler, inline = _dump(request, path, kind, borrow=borrow, inline=True, outside=outside)
+        pickler, inline = _dump(
+            (call, setup), path, kind, borrow=borrow, inline=True, outside=outside, then=reached_data
+        )
     except Exception as error:
         named = *_named(called or call[0], *call[1:]), ("its setup", setup)
         explain = functools.partial(pickle_errors.explain, error, named, kind, outside)
         raise _unwritable(error, "input", path, explain) from error
-    return Written(str(path) if inline is None else inline, pickler, data[0])
+    return Written(str(path) if inline is None else inline, pickler, data)
 
 
 def dump_constant(value: Any, path: Path) -> frozenset[str] | None:
@@ -274,10 +288,11 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(MOVED_MODULES.get(module, module), name)
 
 
-def _load(path: Path | bytes, keep_open: bool, refer: Callable[[Any], Any] | None = None) -> tuple[Any, list[Any]]:
+def _load(path: Path | bytes, keep_open: bool, refer: Callable[[Any], Any] | None = None, count: int = 2) -> list[Any]:
+    """Its pickles, of which the last lists the code that came by value."""
     if isinstance(path, bytes):
         unpickler = _Unpickler(io.BytesIO(path), (), refer)
-        return unpickler.load(), unpickler.load()
+        return [unpickler.load() for _ in range(count)]
     with path.open("rb") as file:
         file.seek(-8, os.SEEK_END)
         length = int.from_bytes(file.read(), "little")
@@ -292,7 +307,7 @@ def _load(path: Path | bytes, keep_open: bool, refer: Callable[[Any], Any] | Non
         file.seek(0)
         buffers = [views[number][offset : offset + size] for number, offset, size in table["buffers"]]
         unpickler = _Unpickler(file, buffers, refer)
-        return unpickler.load(), unpickler.load()
+        return [unpickler.load() for _ in range(count)]
 
 
 def load_result(path: Path | bytes, *, temporary: bool = False) -> Any:
@@ -314,7 +329,7 @@ def part_of(value: Any, keys: Sequence[Any], node: str) -> Any:
 class Loaded(NamedTuple):
     call: tuple[Any, Sequence[Any], Mapping[str, Any]]
     setup: Callable[[], object] | None
-    data: module_data.ModuleData
+    data: module_data.ModuleData | None
     namespaces: list[dict[str, Any]]  # the globals of the functions that came by value
 
 
@@ -332,7 +347,7 @@ def load_request(request: bytes | str) -> Loaded:
         return part_of(loaded[place], *path) if path else loaded[place]
 
     try:
-        (call, setup, data), own = _load(request if isinstance(request, bytes) else Path(request), False, refer)
+        (call, setup), data, own = _load(request if isinstance(request, bytes) else Path(request), False, refer, 3)
     except Exception as error:
         if any(note.startswith(_NO_SUCH_PART) for note in getattr(error, "__notes__", ())):
             raise
