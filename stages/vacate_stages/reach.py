@@ -3,6 +3,7 @@
 Preloading, modules' data, learned budgets, warm workers' keys, resume keys and messages about pickling all ask here.
 """
 
+import collections
 import contextlib
 import dis
 import functools
@@ -27,7 +28,8 @@ class References(NamedTuple):
     imports: list[tuple[int, str]]  # the number of leading dots, and the module
     names: frozenset[str]  # of globals, attributes and modules alike
     texts: frozenset[str]
-    assigns: frozenset[str]  # globals and attributes
+    sets_globals: frozenset[str]
+    sets_attributes: frozenset[str]
 
 
 def walk(roots: Iterable[Any], leads_to: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -102,7 +104,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=1024)
 def references(code: CodeType) -> References:
-    used, imports, assigns = set(), set(), set()
+    used, imports = set(), set()
+    stores: dict[str, set[str]] = {"STORE_GLOBAL": set(), "STORE_ATTR": set()}
     names: set[str] = set()
     texts: set[str] = set()
     for part in nested_code(code):
@@ -112,11 +115,13 @@ def references(code: CodeType) -> References:
         for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval != "__name__":
                 used.add(step.argval)
-            elif step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
-                assigns.add(step.argval)
+            elif step.opname in stores:
+                stores[step.opname].add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 imports.add((steps[at - 2].argval, step.argval))
-    return References(sorted(used), sorted(imports), frozenset(names), frozenset(texts), frozenset(assigns))
+    return References(
+        sorted(used), sorted(imports), frozenset(names), frozenset(texts), *map(frozenset, stores.values())
+    )
 
 
 class Reached:
@@ -128,7 +133,8 @@ class Reached:
     def __init__(self, roots: Iterable[Any], whole: Iterable[ModuleType] = ()) -> None:
         """Of the modules in `whole`, every variable counts."""
         self.names: set[str] = set()  # that the code mentions, and of the classes of the objects that it reaches
-        self.set_together: list[frozenset[str]] = []  # the names that one function assigns, other than a constructor
+        # The names that one function assigns: globals by their module, and attributes, outside constructors, by None.
+        self.set_together: dict[str | None, list[frozenset[str]]] = collections.defaultdict(list)
         self.imported_late: list[ModuleType] = []  # inside a function
         self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._owners: list[Any] = []
@@ -179,8 +185,10 @@ class Reached:
         """Notes the variables that it names, and gives the user's modules that it imports."""
         found, namespace = references(function.__code__), function.__globals__
         self.names |= found.names | found.texts
-        if found.assigns and function.__name__ not in ("__init__", "__post_init__"):
-            self.set_together.append(found.assigns)
+        if found.sets_globals:
+            self.set_together[str(namespace.get("__name__"))].append(found.sets_globals)
+        if found.sets_attributes and function.__name__ not in ("__init__", "__post_init__"):
+            self.set_together[None].append(found.sets_attributes)
         imported = [module for level, name in found.imports for module in _modules_of(level, name, namespace)]
         self.imported_late += imported
         if (

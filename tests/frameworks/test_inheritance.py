@@ -1,5 +1,7 @@
 """What tests/parity cannot compare, since the plain call has no such thing."""
 
+import os
+
 import optuna
 import pytest
 
@@ -31,3 +33,30 @@ def test_asking_for_settings_starts_no_device():
         print(vacate.stage(lambda: 1)(), torch.cuda.is_initialized(), bool(jax._src.xla_bridge._backends))
     """
     assert python(script) == "1 False False\n"
+
+
+def test_libraries_that_were_only_imported_leave_the_resume_key_alone():
+    script = """
+        import decimal, gin, jax, keras, lightning, mlflow, numpy, pandas, sklearn, torch, wandb, absl.flags
+        from vacate_stages.inheritance import settings
+        print(len(found := settings.changed()), settings.for_resume_key(found, ["FLAGS"]))
+    """
+    assert python(script, env=os.environ | {"KERAS_BACKEND": "jax"}) == "11 {}\n"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "backends.cudnn.allow_tf32 = False; backends.cuda.matmul.allow_tf32 = True",
+        "backends.cudnn.conv.fp32_precision = 'ieee'; backends.cuda.matmul.fp32_precision = 'tf32'",
+    ],
+)
+def test_both_of_pytorchs_ways_to_choose_tf32_arrive(change):
+    script = f"""
+        import vacate
+        from torch import backends
+        from vacate_stages.inheritance import settings
+        {change}
+        print(vacate.stage(lambda: backends and settings.changed()["torch"])() == settings.changed()["torch"])
+    """
+    assert python(script) == "True\n"

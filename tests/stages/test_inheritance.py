@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,35 @@ def test_large_arrays_models_and_handles_stay_the_workers_own():
         print(vacate.stage(work.look)())
     """
     assert python(script) == "(1, 0, 'mean', 0)\n"
+
+
+def test_odd_objects_in_a_module_are_neither_woken_nor_copied_and_hold_nothing_else_back():
+    write(
+        "work.py",
+        """
+        import logging, os, tempfile
+        class Lazy(logging.Filter):
+            def __getattribute__(self, name):
+                raise SystemExit(f"woken by {name}")
+        class Scratch:
+            def __init__(self):
+                self.path = tempfile.mkdtemp(dir=".")
+            def __del__(self, remove=os.rmdir):
+                remove(self.path)
+        class Trainer:
+            def reset(self):
+                self.logger, self.rate = logger, rate
+                return self.rate
+        logger, rate, LAZY, SCRATCH, LOOP = logging.getLogger(), 0.1, Lazy(), Scratch(), []
+        LOOP.append(LOOP)
+        def look():
+            return Trainer().reset(), len([LAZY, SCRATCH]), LOOP[0] is LOOP
+        """,
+    )
+    script = (
+        "import os, vacate, work; work.rate = 5; print(vacate.stage(work.look)(), os.path.isdir(work.SCRATCH.path))"
+    )
+    assert python(script) == "(5, 2, True) True\n"
 
 
 def test_a_warm_worker_keeps_its_own_cache_in_a_module():
@@ -146,6 +176,6 @@ def test_a_process_that_starts_main_again_runs_the_current_job_of_any_kind():
     warm = stage.options(keep_warm=60)
     with np.errstate(divide="raise"):
         answers = [stage(1), warm(2), warm(3), *stage.map([4, 5], concurrency=1), vacate.run(stage.bind(6)).value]
-        with vacate.stage(lambda: as_two_ranks).session() as train:
-            assert [*answers, train(7)] == [f"{number} raise" for number in range(1, 8)]
-            assert "its earlier calls may have changed its object" in train(8)
+        with vacate.stage(lambda: types.SimpleNamespace(fit=as_two_ranks)).session() as trainer:
+            assert [*answers, trainer.fit(7)] == [f"{number} raise" for number in range(1, 8)]
+            assert "its earlier calls may have changed its object" in trainer.fit(8)

@@ -204,3 +204,20 @@ def test_a_stage_whose_tensorflow_cannot_load_a_library_gets_a_warning_that_name
         RuntimeWarning, match=r"given a GPU, but TensorFlow runs on the CPU, since it could not load libcusolver\."
     ):
         assert devices.options(env={"LD_LIBRARY_PATH": str(tmp_path / "lib")})() == 0
+
+
+def test_a_seeded_script_repeats_itself_no_item_repeats_another_and_asking_starts_nothing():
+    script = """
+        import keras, tensorflow as tf, tensorflow_transform, tf_keras, vacate
+        from tensorflow.python.eager import context
+        from vacate_stages.inheritance import settings
+        assert not settings.for_resume_key(settings.changed(), ["FLAGS"])
+        keras.utils.set_random_seed(0)
+        def draw(_):
+            traced = globals().setdefault("traced", tf.function(lambda: tf.random.normal([])))
+            return f"{tf.random.normal([])} {keras.random.normal([])} {traced()}"
+        print(*vacate.stage(draw).map(range(3), concurrency=1))
+        assert context.context()._physical_devices is None
+    """
+    first, second = (python(script).split() for _ in range(2))
+    assert first == second and len(set(first)) == 9

@@ -175,6 +175,16 @@ def test_a_child_that_is_still_writing_is_waited_for(way):
     assert [len(path.read_text().split()) for path in paths] == [6] * len(CHILDREN)
 
 
+def test_a_child_that_logs_the_workers_own_output_gets_its_end():
+    def log_through_tee():
+        KEPT.append(tee := subprocess.Popen(["tee", log := vacate.output_dir() / "log"], stdin=subprocess.PIPE))
+        os.dup2(tee.stdin.fileno(), 1)
+        print("trained")
+        return log
+
+    assert vacate.stage(log_through_tee)().read_text() == "trained\n"
+
+
 def test_a_writer_that_has_to_be_ended_fails_the_stage_and_is_named():
     def leave_a_writer():
         writers.PATIENCE_SECONDS = 0.2

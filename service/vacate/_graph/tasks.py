@@ -176,7 +176,9 @@ class Tasks:
             step.call.spec, call, inherited, folder, folder / "files", temporary=False, code=held.code, **how
         )
         return dataclasses.replace(
-            request, libraries=all_libraries(request.libraries, *found), generators=held.generators
+            request,
+            libraries=all_libraries(request.libraries, *found),
+            generators={**request.generators, **held.generators},
         )
 
 

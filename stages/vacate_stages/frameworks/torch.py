@@ -109,7 +109,7 @@ class Torch(Framework):
     def is_plain(self, value: Any) -> bool:
         torch = sys.modules["torch"]
         is_constant = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
-        return is_constant or isinstance(value, torch.dtype | torch.device | torch.Size | torch.Generator)
+        return is_constant or type(value) in (torch.dtype, torch.device, torch.Size)
 
     def apply_caps(self, module: ModuleType) -> None:
         # The variable for this is new, and older releases reject keys that they do not know.

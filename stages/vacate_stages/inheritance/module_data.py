@@ -60,18 +60,21 @@ def find(reached: reach.Reached, known_plain: Collection[int] = ()) -> ModuleDat
     """`known_plain` has the ids of large objects that need not be looked through again."""
     if not reached.variables:
         return NONE
-    places, staying = [], set[object]()
+    found: dict[tuple[str, Path], Any] = {}
+    staying: set[tuple[str, Path]] = set()
     importable = functools.cache(is_importable)
     for owner, name, value in reached.variables:
         home = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
         within = () if home is owner else tuple(owner.__qualname__.split("."))
         if home and importable(home) and _follow(home, within, None) is owner and not isinstance(owner, enum.EnumType):
             for path, part, is_plain in _split((*within, name), value, known_plain):
-                places += [Place(home.__name__, path, part)] * is_plain
-                staying |= set() if is_plain else {path[-1]}
-    # The stage's code sets these along with a model or a handle, as in `_model, _loaded = load(), True`.
-    staying = set().union(*(names for names in reached.set_together if not names.isdisjoint(staying)))
-    places = sorted((one for one in places if one.path[-1] not in staying), key=lambda one: ascii(one[:2]))
+                if is_plain:
+                    found[home.__name__, path] = part
+                    continue
+                # The stage's code may set other data along with it, as in `_model, _loaded = load(), True`.
+                for names in reached.set_together[home.__name__ if len(path) == 1 else None]:
+                    staying.update((home.__name__, (*path[:-1], one)) for one in names if path[-1] in names)
+    places = [Place(*where, found[where]) for where in sorted(found.keys() - staying, key=ascii)]
     late = (module.__name__ for module in reached.imported_late if places and importable(module))
     return ModuleData(places, sorted({*(place.module for place in places), *late}))
 
@@ -80,7 +83,7 @@ def _split(path: Path, value: Any, known_plain: Collection[int]) -> Iterator[tup
     """The value if it is plain, or else its parts, each with whether it is."""
     todo, seen = [(path, value)], set[int]()
     for path, value in todo:
-        if isinstance(value, contextvars.ContextVar):
+        if type(value) is contextvars.ContextVar:
             with contextlib.suppress(LookupError):
                 yield path, _InContext(value.get()), _is_plain(value.get(), known_plain)
         elif _is_code(value):
@@ -90,8 +93,8 @@ def _split(path: Path, value: Any, known_plain: Collection[int]) -> Iterator[tup
         elif id(value) not in seen:
             seen.add(id(value))
             yield path, value, False
-            if isinstance(value, dict) and len(value) <= _MOST_MIXED:
-                todo += [((*path, (key,)), one) for key, one in value.items() if type(key) in reach.ATOMS]
+            if issubclass(type(value), dict) and len(value) <= _MOST_MIXED:
+                todo += [((*path, (key,)), one) for key, one in list(dict.items(value)) if type(key) in reach.ATOMS]
             elif type(value) is tuple and len(value) <= _FEW:  # such as a function's defaults
                 todo += [((*path, (at,)), one) for at, one in enumerate(value)]
             elif _is_record(value):
@@ -100,8 +103,8 @@ def _split(path: Path, value: Any, known_plain: Collection[int]) -> Iterator[tup
 
 def _is_code(value: Any) -> bool:
     """A method of plain data, as in `lookup = TABLE.get`, goes with that data."""
-    if isinstance(value, MethodType | BuiltinMethodType):
-        return value.__self__ is None or isinstance(value.__self__, _CODE)
+    if type(value) in (MethodType, BuiltinMethodType):
+        return value.__self__ is None or issubclass(type(value.__self__), _CODE)
     return issubclass(type(value), _CODE) or (callable(value) and "__wrapped__" in reach.vars_of(value))
 
 
@@ -113,6 +116,8 @@ def _is_record(value: Any) -> bool:
 
 
 def _is_of_plain_class(kind: type) -> bool:
+    if hasattr(kind, "__del__"):  # it is a handle, and its copy's end could remove what the caller's stands for
+        return False
     bases = (base for base in kind.__mro__ if not libraries.is_users_definition(base))
     return all(dataclasses.is_dataclass(base) or base.__module__.partition(".")[0] in _PLAIN_PACKAGES for base in bases)
 
@@ -140,12 +145,15 @@ class _PlainPickler(pickle.Pickler):
         kind, library = type(obj), known.owner_of(type(obj).__module__)
         if issubclass(kind, _CODE):
             return NotImplemented
-        if kind is object or (not libraries.is_users_definition(kind) and getattr(obj, "nbytes", 0) > LARGE_ARRAY):
-            raise TypeError  # a bare object is a sentinel, whose copy would not be it
-        if generators.kind_of(obj) or (library and library.is_plain(obj)):
+        if generators.kind_of(obj):
             return int, ()
-        if not _is_of_plain_class(kind):
+        is_leaf = library is not None and library.is_plain(obj)
+        if kind is object or not (is_leaf or _is_of_plain_class(kind)):
+            raise TypeError  # a bare object is a sentinel, whose copy would not be it
+        if isinstance(size := obj.nbytes if hasattr(kind, "nbytes") else 0, int) and size > LARGE_ARRAY:
             raise TypeError
+        if is_leaf:
+            return int, ()
         return NotImplemented
 
 

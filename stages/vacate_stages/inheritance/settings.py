@@ -70,8 +70,6 @@ def _same(one: Any, other: Any) -> bool:
         return False
 
 
-
-
 class Heir:
     """In a worker. A library gets its settings and its seed at once if it is imported, or else as soon as it is."""
 

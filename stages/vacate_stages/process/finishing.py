@@ -84,7 +84,7 @@ def _drop_globals(namespaces: list[dict[str, Any]]) -> None:
 def _may_hold_a_file(value: object) -> bool:
     if type(value).__module__ == "multiprocessing.pool":  # its destructor would end strays that the report should name
         return False
-    return not isinstance(value, ModuleType | FunctionType | type | str | bytes | int | float)
+    return not issubclass(type(value), ModuleType | FunctionType | type | str | bytes | int | float)
 
 
 def _writers() -> list[Any]:

@@ -28,6 +28,7 @@ class Jobs:
         self._placed: set[tuple[Any, ...]] = set()  # modules' data is set once, and the stage's own from then on
         self._kept: Any = None
         self._kept_generators: frozenset[int] = frozenset()
+        self._has_called = False  # the kept value, or one of its methods
         self._cwd: str | None = None
         self._output_dir = ""
         self._modules = 0
@@ -72,7 +73,7 @@ class Jobs:
         if job.output_dir != self._output_dir:
             os.environ[OUTPUT_VARIABLE] = self._output_dir = job.output_dir
             os.environ[CHECKPOINT_VARIABLE] = job.checkpoint_dir
-        self.is_repeatable = job.own_output or len(self.history) < 2
+        self.is_repeatable = job.own_output or not self._has_called
         self.history[1:] = [job]
         if job.own_output and self._cwd:  # an earlier job may have left it, or it may have been replaced
             with contextlib.suppress(OSError):
@@ -105,6 +106,7 @@ class Jobs:
 
     def _target(self, name: tuple[str, str] | None) -> Any:
         """What a request means when it has no function: the kept value, or one of its methods or attributes."""
+        self._has_called |= name is None or name[0] == "call"
         if name is None:
             return self._kept
         if name[0] == "call":

@@ -48,8 +48,16 @@ def wait_for_children(folder: str, tell: Callable[[str], None]) -> str | None:
         if not told and waited >= QUIET_SECONDS:
             told = True
             tell(f"the stage has returned; waiting up to {PATIENCE_SECONDS:g} s for its processes: {names}")
+            _give_up_our_output()
         time.sleep(_POLL_SECONDS)
     return None
+
+
+def _give_up_our_output() -> None:
+    """The stage may have sent it through a program such as tee, which ends only once we have."""
+    with open(os.devnull, "wb") as nowhere:
+        for fd in (1, 2):
+            os.dup2(nowhere.fileno(), fd)
 
 
 def _has_had_children() -> bool:

@@ -77,6 +77,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         by_value = _must_travel_by_value(module)
         if module is not None and not by_value and libraries.is_users(module) and module.__name__ != "__main__":
             self.by_name.append(module)
+        if is_module and kind is not ModuleType and not by_value and sys.modules.get(name := _name_of(obj)) is obj:
+            return importlib.import_module, (name,)  # cloudpickle knows no subclass, such as torch.backends.cudnn's
         if kind is FunctionType and module is not None and (depth := _depth_under_decorators(obj, module)):
             return _undecorated, (module.__name__, obj.__qualname__, depth)
         reduction = self._reduce_by_value(obj) if by_value else super().reducer_override(obj)
@@ -157,6 +159,10 @@ class ResultPickler(Pickler):
             if (on_host := framework.to_host(obj)) is not NotImplemented:
                 return _same, (on_host,)
         return super().reducer_override(obj)
+
+
+def _name_of(module: ModuleType) -> str:
+    return str(object.__getattribute__(module, "__dict__").get("__name__"))  # a lazy one would load at any other look
 
 
 def _lines_in_memory(filename: str) -> list[str] | None:
