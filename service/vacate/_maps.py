@@ -1,6 +1,7 @@
 """`stage.map`: one worker takes item after item, so what it caches is loaded once."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
@@ -9,6 +10,7 @@ from ._core.maps import mapping
 from ._core.spec import RunContext, StageSpec
 from ._display import notebook
 from ._nodes import BoundCall, Node
+from ._options import positive_count
 from ._report import Result
 
 T = TypeVar("T")
@@ -69,7 +71,7 @@ class StageMap(Generic[T]):
         """A node for `vacate.run`. Each iterable may be a node, or a list that holds nodes."""
         kwargs, options = _checked(**settings)
         check_iterables(self._spec, iterables)
-        once = tuple(_ReadOnce(one, self._spec) if isinstance(one, Iterator) else one for one in iterables)
+        once = tuple(ReadOnce(one, self._spec) if isinstance(one, Iterator) else one for one in iterables)
         return Node(BoundCall(self._spec, once, kwargs, options))
 
     def __repr__(self) -> str:
@@ -86,8 +88,7 @@ def _checked(**given: Any) -> tuple[dict[str, Any], mapping.MapOptions]:
         )
     if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
         raise TypeError(f"kwargs must be a dict of the keyword arguments for every item, not {type(kwargs).__name__}")
-    if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-        raise ValueError(f"concurrency must be a whole number from 1 up, or None, not {concurrency!r}")
+    concurrency = None if concurrency is None else positive_count("concurrency", concurrency, ", or None")
     if not isinstance(return_exceptions, bool):
         raise TypeError(f"return_exceptions must be True or False, not {return_exceptions!r}")
     return dict(kwargs), mapping.MapOptions(concurrency, return_exceptions)
@@ -105,6 +106,11 @@ def check_iterables(spec: StageSpec, iterables: Sequence[Any]) -> None:
                 f"the map of {spec.who} needs a list or another iterable of items, and was given a single "
                 f"{type(one).__name__}. Put it in a list, or in kwargs if every item should get it"
             )
+        if hasattr(type(one), "columns"):
+            raise TypeError(
+                f"the map of {spec.who} was given a {type(one).__name__}, and would go through its columns. "
+                "Give it one column, a list of rows such as frame.to_dict('records'), or a list of smaller frames"
+            )
     if len(lengths := dict.fromkeys(len(one) for one in iterables if isinstance(one, Sized))) > 1:
         raise ValueError(
             f"the map of {spec.who} was given iterables of {' and '.join(map(str, lengths))} items. "
@@ -112,12 +118,12 @@ def check_iterables(spec: StageSpec, iterables: Sequence[Any]) -> None:
         )
 
 
-class _ReadOnce:
+class ReadOnce:
     """An iterator that is bound to a node. A second run would find it empty, and succeed with no items."""
 
     def __init__(self, items: Iterator[Any], spec: StageSpec) -> None:
         self._items: Iterator[Any] | None = items
-        self._who = spec.who
+        self._who, self.source = spec.who, None if type(items) is itertools.repeat else id(items)
 
     def __iter__(self) -> Iterator[Any]:
         items, self._items = self._items, None

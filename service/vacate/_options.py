@@ -5,6 +5,7 @@ import difflib
 import functools
 import inspect
 import math
+import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -37,7 +38,7 @@ def parse_size(option: str, value: object) -> Size:
     advice = "write it like '512MiB', '4 GB', '1.5GiB' or '50%'" + ", or as 'auto'" * (option == "gpu_memory")
     if _is_auto(value):
         raise ValueError(f"{option} cannot be 'auto', since only gpu_memory is learned; {advice}")
-    if isinstance(value, bool) or not (isinstance(value, str | float) or hasattr(value, "__index__")):
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise TypeError(f"{option} must be a size, not {value!r}; {advice}")
     if not isinstance(value, str):
         amount = float(value)
@@ -125,14 +126,20 @@ def _typed(option: str, value: Any, kinds: Any, what: str) -> Any:
     return value
 
 
+def positive_count(option: str, value: Any, alternative: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{option} must be a whole number from 1 up{alternative}, not {value!r}")
+    return int(value)
+
+
 def _count(option: str, value: Any) -> int:
-    if _typed(option, value, int, "a whole number") < 0:
+    if _typed(option, value, numbers.Integral, "a whole number") < 0:
         raise ValueError(f"{option} must be 0 or more, not {value}")
     return int(value)
 
 
 def _seconds(option: str, value: Any) -> float:
-    if not _typed(option, value, int | float, "a number of seconds") >= 0:
+    if not _typed(option, value, numbers.Real, "a number of seconds") >= 0:
         raise ValueError(f"{option} must be 0 seconds or more, not {value}")
     return float(value)
 

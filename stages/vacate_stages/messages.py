@@ -20,6 +20,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from .reads.noting import Watching
+
 OUTPUT_VARIABLE = "VACATE_OUTPUT_DIR"  # so that the processes that a stage starts find the folder too
 CHECKPOINT_VARIABLE = "VACATE_CHECKPOINT_DIR"
 REQUEST_FILE = "request"
@@ -156,6 +158,7 @@ class Job(NamedTuple):
     checkpoint_dir: str = ""
     warning_filters: list[tuple[Any, ...]] | None = None  # the caller's, if they have changed since the last job
     inherited: Inherited = Inherited()
+    watching: Watching | None = None  # in a graph: where to note what it reads
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,7 @@ class Reached:
     def __init__(self, roots: Iterable[Any], whole: Iterable[ModuleType] = ()) -> None:
         """Of the modules in `whole`, every variable counts."""
         self.names: set[str] = set()  # that the code mentions, and of the classes of the objects that it reaches
+        self.texts: set[str] = set()
         # The names that one function assigns: globals by their module, and attributes, outside constructors, by None.
         self.set_together: dict[str | None, list[frozenset[str]]] = collections.defaultdict(list)
         self.imported_late: list[ModuleType] = []  # inside a function
@@ -185,6 +186,7 @@ class Reached:
         """Notes the variables that it names, and gives the user's modules that it imports."""
         found, namespace = references(function.__code__), function.__globals__
         self.names |= found.names | found.texts
+        self.texts |= found.texts
         if found.sets_globals:
             self.set_together[str(namespace.get("__name__"))].append(found.sets_globals)
         if found.sets_attributes and function.__name__ not in ("__init__", "__post_init__"):

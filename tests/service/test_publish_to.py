@@ -125,3 +125,64 @@ def test_it_is_independent_of_the_workspace_and_of_the_checkpoint():
     for run in (trainer, lambda: vacate.run(trainer.bind()).value):
         write(run(), "changed by a later stage")
         assert [(TARGET / name).read_text() for name in ("best", "rows")] == ["weights", "good"]
+
+
+def test_what_a_stage_has_just_produced_is_published_whatever_its_size_and_time():
+    def unpack(text):
+        (file := vacate.output_dir() / "model").write_text(text)
+        os.utime(file, (1, 1))
+        (vacate.output_dir() / "link").symlink_to(f"/elsewhere/{text}")
+
+    for text in "aba":
+        vacate.run(vacate.stage(unpack, publish_to="out").bind(text), resume=True)
+        assert (Path("out/model").read_text(), os.readlink("out/link")) == (text, f"/elsewhere/{text}")
+
+
+@pytest.mark.parametrize("in_a_graph", [False, True])
+def test_a_map_with_a_failed_item_leaves_the_last_good_version_and_says_so(in_a_graph):
+    def half(number):
+        (vacate.output_dir() / "rows").write_text(str(number))
+        return 1 / number
+
+    each = vacate.stage(half, publish_to="out").map
+    each([1, 2])
+    with pytest.warns(RuntimeWarning, match=r"1 of the items of stage 'half' failed, so .*out keeps its last version"):
+        if in_a_graph:
+            vacate.run(each.bind([3, 0], return_exceptions=True))
+        else:
+            each([3, 0], return_exceptions=True)
+    assert [Path(f"out/{index}/rows").read_text() for index in (0, 1)] == ["1", "2"]
+
+
+def test_a_link_to_a_file_of_the_previous_version_becomes_that_file():
+    vacate.stage(lambda: (vacate.output_dir() / "vocabulary").write_text("words"), publish_to="out")()
+    earlier = os.path.abspath("out/vocabulary")
+    vacate.stage(lambda: (vacate.output_dir() / "vocabulary").symlink_to(earlier), publish_to="out")()
+    assert Path("out/vocabulary").read_text() == "words" and not os.path.islink("out/vocabulary")
+
+
+def test_files_are_synced_before_the_rename_that_publishes_them_and_their_folder_after(monkeypatch):
+    steps, fsync = [], os.fsync
+
+    def note_sync(fd):
+        steps.append(
+            (
+                os.readlink(f"/proc/self/fd/{fd}"),
+                bool(list(Path(".vacate").glob("published/*.json"))),
+                Path("out").exists(),
+            )
+        )
+        fsync(fd)
+
+    def states_when_synced(pattern):
+        return {(shelved, published) for path, shelved, published in steps if Path(path).match(pattern)}
+
+    monkeypatch.setattr(os, "fsync", note_sync)
+    save = vacate.stage(lambda: (vacate.output_dir() / "model").write_text("1"))
+    save()
+    assert not steps
+    vacate.run(save.options(publish_to="out").bind())
+    for stored in ("attempts/*/value", "attempts/*/files/model", "attempts/*/files", "attempts", "published/*.draft"):
+        assert states_when_synced(stored) == {(False, False)}, stored
+    assert states_when_synced(".vacate/published") == states_when_synced(".out.vacate-*/model") == {(True, False)}
+    assert (True, True) in states_when_synced(os.getcwd())

@@ -9,6 +9,7 @@ from typing import Any
 from vacate_stages.inheritance import settings
 from vacate_stages.inheritance.generators import Generators, Starts
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job
+from vacate_stages.reads.noting import Watching
 from vacate_stages.transport import values
 from vacate_stages.transport.pickle_errors import TransportError
 
@@ -33,6 +34,8 @@ class Request:
     checkpoint: Path | None = None  # by default, it lasts as long as `folder`
     inherited: Inherited = dataclasses.field(default_factory=Inherited)
     generators: Generators = dataclasses.field(default_factory=dict)
+    inputs: Path = Path(REQUEST_FILE)  # where a large pickle goes. A map's items go beside it.
+    watching: Watching | None = None
 
     @classmethod
     def write(
@@ -44,13 +47,15 @@ class Request:
         output_dir: Path,
         *,
         temporary: bool,
+        inputs: Path | None = None,
         **how: Any,
     ) -> "Request":
-        written = write(spec, call, folder / REQUEST_FILE, borrow=temporary, setup=spec.options.setup, **how)
+        inputs = inputs or folder / REQUEST_FILE
+        written = write(spec, call, inputs, borrow=temporary, setup=spec.options.setup, **how)
         code = _code_of(spec, call) if spec.options.learns_budget else ""
         inherited = inherited if written.pickler.by_name or written.data.imports else without_defaults(inherited)
         found, generators = written.libraries(spec.function), written.pickler.generators
-        return cls(written.request, folder, output_dir, temporary, found, (), code, None, inherited, generators)
+        return cls(written.request, folder, output_dir, temporary, found, (), code, None, inherited, generators, inputs)
 
     def with_starts(self, starts: Starts) -> "Request":
         return dataclasses.replace(self, inherited=self.inherited._replace(generators=starts))
@@ -69,9 +74,10 @@ class Request:
             last=True,
             checkpoint_dir=self.checkpoint_dir,
             inherited=self.inherited,
+            watching=self.watching,
         )
 
-    def as_loading_job(self) -> Job:
+    def as_loading_job(self, worker: int = 0) -> Job:
         """Its value stays in the worker, for later jobs to call."""
         return Job(
             self.call,
@@ -81,6 +87,7 @@ class Request:
             last_if_failed=True,
             checkpoint_dir=self.checkpoint_dir,
             inherited=self.inherited,
+            watching=self.watching and self.watching._replace(worker=worker),
         )
 
 

@@ -16,15 +16,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from vacate_monitors import drivers
+from vacate_stages import reach
 
 from .._core.cancel import Cancel, Level
 from .._core.gate import Outcome
 from .._core.running import diagnosis, preloads
 from .._core.spec import RunContext
 from .._display import notebook
-from .._errors import VacateError
+from .._errors import StageError, VacateError
 from .._events import Event, EventKind
 from .._nodes import Node
+from .._options import positive_count
 from .._report import Report, Result, Status
 from .._store.journal import Journal
 from .._store.workspace import Run, Workspace
@@ -93,8 +95,7 @@ def run(
     are skipped, and the first failure is raised. With `keep_going`, only what depends on a failure
     is skipped. With `resume`, stored results are reused.
     """
-    if max_workers is not None and (type(max_workers) is not int or max_workers < 1):
-        raise ValueError(f"max_workers must be a whole number from 1 up, or None, not {max_workers!r}")
+    max_workers = None if max_workers is None else positive_count("max_workers", max_workers, ", or None")
     if on_event is not None and not callable(on_event):
         raise TypeError(f"on_event must be a function that takes an Event, not {on_event!r}")
     return run_graph(Graph(node), workspace, resume, max_workers, on_event, keep_going)
@@ -112,17 +113,25 @@ def run_graph(
     finals = sorted({graph.steps[final].name for final in graph.finals})
     journal = Journal(place := Workspace(workspace), finals)
     on_begin(journal)
-    with contextlib.closing(Run(place, journal.folder)) as claims:
+    with (
+        contextlib.closing(Run(place, journal.folder)) as claims,
+        contextlib.closing(Tasks(graph, claims, resume, keep_going, drivers.system())) as tasks,
+    ):
         most = max_workers or max(4, len(os.sched_getaffinity(0)))
-        tasks = Tasks(graph, claims, resume, keep_going, drivers.system())
         coordinator = _Coordinator(graph, journal, tasks, most, on_event, keep_going)
         if not resume:
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
-        with contextlib.closing(tasks):
+        while True:
             coordinator.run()
-        claims.succeed()
-        return Result(with_values(graph.target, functools.cache(tasks.value_of)), list(coordinator.reports.values()))
+            try:
+                value = with_values(graph.target, functools.cache(tasks.value_of))
+            except StageError:
+                if not tasks.unloadable:
+                    raise
+            else:
+                claims.succeed()
+                return Result(value, list(coordinator.reports.values()))
 
 
 def _event(step: Step, kind: EventKind, message: str, **more: Any) -> Event:
@@ -173,7 +182,10 @@ class _Coordinator:
             while self._ready and len(self._running) < self._most and not self._cancel.level and self._news.empty():
                 self._begin(self._ready.popleft())
             if not self._running:
-                return
+                if self._cancel.level or not self._tasks.unloadable:
+                    return
+                self._take_back(self._tasks.discard_unloadable())
+                continue
             try:
                 step, news = self._news.get(timeout=0.2)  # a signal that another thread takes does not wake us
             except queue.Empty:
@@ -183,7 +195,18 @@ class _Coordinator:
             else:
                 thread, task = self._running.pop(step)
                 thread.join()
-                self._finish(step, news, task.attempt)
+                if not (news.error and self._tasks.note_unloadable_inputs(step, news.error)):
+                    self._finish(step, news, task.attempt)
+
+    def _take_back(self, steps: list[Step]) -> None:
+        """These run again, and so does all that depends on them."""
+        again = set(reach.walk(steps, lambda step: step.consumers))
+        for step in again:
+            self.reports.pop(step, None)
+            self._tasks.published.pop(step.node, None)
+        for step in sorted(again, key=lambda step: step.index):
+            self._missing[step] = sum(source.node not in self._tasks.published for source in step.inputs)
+            self._ready += [step] * (not self._missing[step])
 
     def _begin(self, step: Step) -> None:
         try:

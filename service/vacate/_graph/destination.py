@@ -2,13 +2,12 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from vacate_monitors import drivers, processes
-from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Sealed
-from vacate_stages.transport import values
+from vacate_stages.messages import VALUE_FILE, Sealed
 
 from .._core import reservation
 from .._core.gate import Gate, Outcome
@@ -20,6 +19,7 @@ from .._leases.lease import Siblings
 from .._options import Options
 from .._report import Seconds, Status, report_from_dict
 from .._store.workspace import MANIFEST_FORMAT, Manifest, Run, Shelf
+from . import reads
 from .keys import Key
 
 
@@ -30,6 +30,7 @@ class WorkspaceDestination:
     run: Run
     slot: str
     key: Key
+    env: Mapping[str, str]  # that the step was given
     next_step: str = "run again with resume=True (--resume)"
 
     def publish(self, sealed: Sealed, ended: WorkerExit) -> None:
@@ -41,7 +42,7 @@ class WorkspaceDestination:
 
     def _shelve(self, shelf: Shelf, sealed: Sealed, ended: WorkerExit) -> None:
         workspace, key, attempt = self.run.workspace, self.key, sealed.folder.name
-        values.remove(sealed.folder / REQUEST_FILE)
+        reads.settle(sealed.folder, self.env)
         stored = (
             attempt,
             workspace.files(attempt),

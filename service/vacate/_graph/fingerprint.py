@@ -46,7 +46,7 @@ class DoubtError(Exception):
 
 
 class Walker:
-    """Hashes data. The user's code that it meets is set aside in `code`, and every string in `texts`."""
+    """Hashes data. The user's code that it meets is set aside in `code`, and strings in `texts` and `columns`."""
 
     def __init__(
         self, stand_in: Callable[[Any], str | None] = lambda _: None, hashed_apart: Sequence[Iterable[int]] = ()
@@ -55,6 +55,7 @@ class Walker:
         self._hashed_apart = hashed_apart
         self.code: list[Any] = []
         self.texts: list[str] = []
+        self.columns: list[Any] = []  # NumPy's and Arrow's arrays of text
         self._stand_in = stand_in
 
     def digest(self, root: Any, ancestors: dict[int, int] | None = None) -> str:
@@ -135,6 +136,8 @@ class Walker:
             return self._open_code(value)
         if home := generators.home_of(value):  # its state stays behind
             return ("generator", home), []
+        if _is_text_column(value):
+            self.columns.append(value)
         if kind is random.SystemRandom:
             return "stateless", []
         if kind is Stage:
@@ -181,6 +184,13 @@ class CodeWalker(Walker):
             return label, _function_parts(value, self.covered)
         members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_BOOKKEEPING)
         return label, [type(value), value.__bases__, dict(members)]
+
+
+def _is_text_column(value: Any) -> bool:
+    kind = type(value)
+    if kind.__module__ == "numpy":
+        return kind.__name__ in ("ndarray", "str_", "bytes_") and value.dtype.kind in "UST"
+    return kind.__module__ == "pyarrow.lib" and kind.__name__ in ("StringArray", "LargeStringArray", "StringViewArray")
 
 
 def _texts_among(values: list[Any]) -> Iterable[str]:

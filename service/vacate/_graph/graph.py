@@ -15,6 +15,7 @@ from typing import Any
 
 from vacate_stages.transport.values import LARGE, part_of
 
+from .._maps import ReadOnce
 from .._nodes import BoundCall, Node, call_of, keys_of, whole_of
 from . import labels
 
@@ -64,6 +65,17 @@ class Graph:
             self.steps[node].call = call._replace(spec=dataclasses.replace(call.spec, label=label))
         self._keys.clear()
         self._refuse_shared_paths()
+        self._refuse_shared_iterators()
+
+    def _refuse_shared_iterators(self) -> None:
+        readers: dict[int, Step] = {}
+        for step in (step for step in self.steps.values() if step.call.map):
+            for source in (one.source for one in step.call.args if isinstance(one, ReadOnce) and one.source):
+                if (first := readers.setdefault(source, step)) is not step:
+                    raise ValueError(
+                        f"{first.call.spec.who} and {step.call.spec.who} are bound to one iterator, so each would "
+                        "get only some of its items. Make it a list, and bind that to both"
+                    )
 
     def _refuse_shared_paths(self) -> None:
         publishers: dict[str, Step] = {}

@@ -1,5 +1,6 @@
 """Fingerprint the files behind arguments that name a file, a folder or a glob, also as a URL."""
 
+import contextlib
 import glob
 import hashlib
 import operator
@@ -7,14 +8,18 @@ import os
 import re
 import stat
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from vacate_stages.reads.states import MOST_FILES
 
 from .fingerprint import DoubtError
 
-MOST_FILES = 100_000
 _LONGEST_PATH = 4096
 _FEW_TEXTS = 50  # for which asking the file system costs less than listing folders
+_SAMPLED = 1000
+_FILE_NAME = re.compile(r"[\w./-]{0,200}\w\.[A-Za-z]\w{0,7}")
 _HEAD_LENGTHS = (2, 4, 8)
 _MAGIC = re.compile(r"[*?[]")
 _WILDCARDS = re.compile(r"\[.*\]|[*?[]")
@@ -48,6 +53,30 @@ def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
         except OSError:
             hashed.update(repr(path).encode())
     return hashed.hexdigest(), referred
+
+
+def local_paths(texts: Sequence[str]) -> Iterator[str]:
+    """Those that name something here, with each glob expanded. A relative one stays so."""
+    for text in _plausible(texts):
+        with contextlib.suppress(DoubtError):
+            yield from _matches(text) if "." in text or "/" in text or not _MAGIC.search(text) else ()
+
+
+def looks_like_a_file(text: str) -> bool:
+    return bool(_FILE_NAME.fullmatch(text))
+
+
+def paths_in_column(column: Any) -> list[str]:
+    """The texts of a NumPy or Arrow array, if one of an even sample of them names a file."""
+    is_numpy = hasattr(column, "ravel")
+    cells = column.ravel() if is_numpy else column
+
+    def texts(some: Any) -> list[str]:
+        found = some.tolist() if is_numpy else some.to_pylist()
+        return [os.fsdecode(one) for one in found if isinstance(one, str | bytes)]
+
+    sample = texts(cells[:: max(1, len(cells) // _SAMPLED)])
+    return texts(cells) if any(map(_REMOTE.match, sample)) or any(local_paths(sample)) else []
 
 
 def _plausible(texts: Sequence[str]) -> set[str]:

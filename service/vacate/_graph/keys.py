@@ -6,7 +6,7 @@ import hashlib
 import marshal
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -41,6 +41,8 @@ class Key:
     refers: list[str]  # the attempts that its result may point into
     doubt: str | None = None
     subject: str = ""  # what was asked for. It stays the same when only code or input files change
+    texts: Sequence[str] = ()  # the constants in its code
+    names: Collection[str] = ()  # that its code mentions
 
     def for_map(self, slot: str) -> "Key":
         """A map is known by its place in the graph, since maps of one function differ only in their items."""
@@ -65,8 +67,10 @@ class Keys:
         self._graph, self._workspace, self._settings = graph, workspace, changed
         self._inherited: dict[tuple[int, ...], dict[str, str]] = {}
         self._shared: dict[int, _Data] = {}
-        self._code: dict[int, tuple[str, set[tuple[str, str]], Any]] = {}
+        self._code: dict[int, tuple[str, CodeWalker, Any]] = {}
         self._given_out: collections.Counter[str] = collections.Counter()
+        self._numbers: dict[tuple[int, str], int] = {}  # a step may be keyed again
+        self._spelled: dict[tuple[int, ...], tuple[list[str], set[str]]] = {}
         sources.forget_locations()
 
     def of(self, step: Step, upstream: list[str], subjects: Sequence[str] = ()) -> Key:
@@ -93,14 +97,16 @@ class Keys:
             return Key(unique := uuid.uuid4().hex, {}, upstream, doubt, unique)
         # Equal nodes of one graph each run, and may each give another result.
         alike = _hash([step.name, parts])
-        self._given_out[alike] += 1
+        if (step.index, alike) not in self._numbers:
+            self._given_out[alike] += 1
+            self._numbers[step.index, alike] = self._given_out[alike]
+        number = self._numbers[step.index, alike]
         names = list(map(self._name_of, data.code))
-        subject = _hash(
-            [step.name, names, data.digest, parts["env"], parts["version"], [*subjects], self._given_out[alike]]
-        )
+        subject = _hash([step.name, names, data.digest, parts["env"], parts["version"], [*subjects], number])
         if data.doubt:
             return Key(uuid.uuid4().hex, {}, upstream, data.doubt, subject)
-        return Key(_hash([alike, self._given_out[alike]])[:40], parts, sorted({*upstream, *data.refers}), None, subject)
+        refers, spelled = sorted({*upstream, *data.refers}), self._spelled[tuple(map(id, data.code))]
+        return Key(_hash([alike, number])[:40], parts, refers, None, subject, *spelled)
 
     def of_item(self, item: tuple[Any, ...]) -> tuple[bytes | None, set[str]]:
         """The key of a map's item within that map, or None if there is doubt, and the attempts that it points into."""
@@ -135,7 +141,8 @@ class Keys:
         walker = Walker(stand_in, (arguments, self._graph.shared) if step else ())
         digest = walker.digest(value)
         try:
-            (files, refers), doubt = inputs.digest(walker.texts, self._workspace), None
+            texts = walker.texts + [text for column in walker.columns for text in inputs.paths_in_column(column)]
+            (files, refers), doubt = inputs.digest(texts, self._workspace), None
         except DoubtError as error:
             files, refers, doubt = "", set(), str(error)
         return _Data(
@@ -156,19 +163,23 @@ class Keys:
     def _code_digest(self, code: Any) -> str:
         if id(code) not in self._code:
             walker = CodeWalker()
-            self._code[id(code)] = walker.digest(code), walker.covered, code
+            self._code[id(code)] = walker.digest(code), walker, code
         return self._code[id(code)][0]
 
     def _inherited_parts(self, code: list[Any]) -> dict[str, str]:
         """What the worker takes over from the caller, as far as the code's own digests leave it out."""
         if (ids := tuple(map(id, code))) not in self._inherited:
             reached = Reached(code, whole=[one for one in code if isinstance(one, ModuleType)])
-            covered = set[Any]().union(*(self._code[number][1] for number in ids))
+            covered = set[Any]().union(*(self._code[number][1].covered for number in ids))
+            places = module_data.find(reached).places
             data = [
                 (module, path, value)
-                for module, path, value in module_data.find(reached).places
+                for module, path, value in places
                 if (module, path[0]) not in covered and not sources.is_as_written(module, str(path[0]), value)
             ]
+            (walker := Walker()).digest([value for module, path, value in places if (module, path[0]) not in covered])
+            constants = (text for number in ids for text in self._code[number][1].texts)
+            self._spelled[ids] = list({*constants, *walker.texts, *reached.texts}), reached.names
             found = {"data": data, "settings": settings.for_resume_key(self._settings, reached.names)}
             self._inherited[ids] = {part: CodeWalker().digest(value) for part, value in found.items() if value}
         return self._inherited[ids]

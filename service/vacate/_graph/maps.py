@@ -29,6 +29,7 @@ from .._maps import check_iterables
 from .._report import Report, Status, report_from_dict
 from .._store import items
 from .._store.workspace import FORMAT, MAP_FILE, Manifest
+from . import reads
 from .destination import WorkspaceDestination, as_published, can_be_judged, reuse, verified_again
 from .keys import Key, Keys
 
@@ -62,6 +63,10 @@ class MapTask:
                     as_published(spec).with_options(publish_to=None), results.same, results.destination(), context
                 )
             finally:
+                if results.computed and not results.shelved:
+                    with contextlib.suppress(OSError):
+                        reads.settle(folder, self.destination.env)
+                        results.log.sync()
                 if not (results.computed or results.shelved or os.path.isdir(request.output_dir)):
                     shutil.rmtree(folder, ignore_errors=True)
 
@@ -93,6 +98,8 @@ class _RememberedResults(Results):
         self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
         self._used: dict[tuple[Path, int], WorkerExit] = {}  # by attempt and worker
         self._origins = 0
+        self._earlier_keys: dict[Path, set[bytes]] = {}  # of the items that each earlier attempt computed
+        self._own_keys: set[bytes] = set()  # those of ours that an earlier attempt had
         self._all_recalled = True
 
     def find_earlier(self, spec: StageSpec, context: RunContext, shelved: set[str]) -> WorkerExit | None:
@@ -108,7 +115,11 @@ class _RememberedResults(Results):
                     if context.cancel.level >= Level.STOP:
                         return None
                     time.sleep(_POLL_SECONDS)
-                earlier, lines = _Earlier(folder, {}), list(items.lines_in(folder))
+                earlier, lines = _Earlier(folder, {}), list(items.lines_in(folder, header))
+                self._earlier_keys[folder] = keys = {line.key for line in lines}
+                self._stored |= {key: [] for key in keys - self._stored.keys()}
+                changes = reads.Changes(folder, self._destination.env)
+                lines = [line for line in lines if not changes.reach(line.worker, line.index)]
                 useful = {line.worker for line in lines}
                 for note in items.workers_in(folder).values():
                     if note.worker in useful and (note.waived or not (superseded and note.baselines)):
@@ -132,6 +143,8 @@ class _RememberedResults(Results):
             digest.update(key or os.urandom(items.KEY_BYTES))
         self._refer_to(refers)
         choices = self._stored.get(key or b"", [])
+        if key and key in self._stored:
+            self._own_keys.add(key)
         while choices:  # equal items each have a value of their own
             if self._take_over(index, *choices.pop()):
                 return True
@@ -218,7 +231,7 @@ class _RememberedResults(Results):
             if header and header.origins == self._origins and workspace.is_whole(same):
                 self.same = same
                 return
-        self.log.finish(self._origins)
+        self.log.finish(self._origins, [one.name for one, keys in self._earlier_keys.items() if keys <= self._own_keys])
         destination.publish(sealed, ended)
         self.shelved = True
 
@@ -229,8 +242,6 @@ class _RememberedResults(Results):
     def close(self) -> None:
         super().close()
         self.log.close()
-        for path in self.folder.glob("item-*"):  # the arguments of items that were never finished
-            path.unlink(missing_ok=True)
 
 
 def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, context: RunContext) -> WorkerExit | None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from vacate_monitors import drivers
-from vacate_stages.messages import REQUEST_FILE, VALUE_FILE
+from vacate_stages.messages import VALUE_FILE
+from vacate_stages.reads import states
 from vacate_stages.transport import values
 
 from .._core.gate import Outcome
@@ -20,11 +21,14 @@ from .._core.maps import mapping
 from .._core.request import Call, Request, all_libraries
 from .._core.running import retry_loop
 from .._core.spec import RunContext, StageSpec
+from .._errors import StageError
 from .._events import ALSO_AN_EVENT, log
 from .._nodes import BoundCall, Node, keys_of, whole_of
 from .._report import Status
 from .._store.checkpoints import Checkpoint
+from .._store.scratch import Scratch
 from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
+from . import reads
 from .constants import Constants
 from .destination import WorkspaceDestination, as_published, can_be_judged, exit_in, reuse
 from .graph import Graph, Step, with_values
@@ -46,13 +50,35 @@ class Tasks:
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
         self._inheritance = Inheritance(graph)
         self._graph, self._keys = graph, Keys(graph, run.workspace.root, self._inheritance.settings)
-        self._constants = Constants(graph.shared, run.folder / "constants")
+        self.unloadable: set[Node[Any]] = set()  # reused results that have failed to open
+        self._discarded: set[Node[Any]] = set()
         manifests = [manifest for _, manifest in run.workspace.manifests()] if resume else []
         self._earlier = {manifest.slot: manifest.parts for manifest in manifests}
         self._shelved, self._keep_going = {manifest.attempt for manifest in manifests}, keep_going
+        self._scratch = Scratch()  # arguments can hold credentials, so they stay out of the workspace
+        self._scratch.guard()
+        self._constants = Constants(graph.shared, self._scratch.path / "constants")
 
     def close(self) -> None:
         self._inheritance.close()
+        self._scratch.close()
+
+    def note_unloadable_inputs(self, step: Step, error: BaseException) -> bool:
+        """Whether the step has failed for want of a stored result, which can be computed again."""
+        for source in step.inputs:
+            if isinstance(error, StageError) and f"{values.CANNOT_OPEN} {self._path_of(source)}:" in str(error):
+                self._note_unloadable(source.node)
+        return any(source.node in self.unloadable for source in step.inputs)
+
+    def _note_unloadable(self, node: Node[Any]) -> None:
+        if self.published[node].report.status is Status.REUSED and node not in self._discarded:
+            self.unloadable.add(node)
+
+    def discard_unloadable(self) -> list[Step]:
+        """From now on their stored results are not reused."""
+        nodes, self.unloadable = self.unloadable, set()
+        self._discarded |= nodes
+        return [self._graph.steps[node] for node in nodes]
 
     def prepare(self, step: Step) -> Task:
         """Call it in the user's thread, since it reads the user's objects."""
@@ -60,7 +86,7 @@ class Tasks:
             return self._prepare_map(step)
         spec, args, kwargs, _ = step.call
         key = self._key(step)
-        destination, note = WorkspaceDestination(self._run, step.slot, key), ""
+        destination, note = WorkspaceDestination(self._run, step.slot, key, spec.options.environment()), ""
         if self._resume:
             stored = self._find(step, key)
             if not isinstance(stored, str):
@@ -101,9 +127,9 @@ class Tasks:
         task = MapTask(
             spec,
             options,
-            WorkspaceDestination(self._run, step.slot, key),
+            WorkspaceDestination(self._run, step.slot, key, spec.options.environment()),
             self._keys,
-            self._shelved if self._resume else None,
+            self._shelved if self._resume and step.node not in self._discarded else None,
             self._inheritance.streams,
         )
         work = functools.partial(self._with_checkpoint, key, request, functools.partial(task.run, items))
@@ -121,9 +147,15 @@ class Tasks:
             return outcome
         finally:
             checkpoint.close(finished=finished)
+            for path in request.inputs.parent.glob(f"{request.inputs.name}*"):
+                path.unlink(missing_ok=True)
 
     def value_of(self, node: Node[Any]) -> Any:
-        return self.published[node].read()
+        try:
+            return self.published[node].read()
+        except StageError:
+            self._note_unloadable(node)
+            raise
 
     def _path_of(self, step: Step) -> Path:
         sealed = self.published[step.node].published
@@ -137,7 +169,8 @@ class Tasks:
     def _new_attempt(self, step: Step, key: Key, call: Call) -> Request:
         folder = self._workspace.folder(self._run.new_attempt(step.name, key.refers))
         try:
-            return self._write_request(step, call, folder)
+            request = self._write_request(step, call, folder)
+            return dataclasses.replace(request, watching=reads.watch(folder, key.texts, key.names))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -145,12 +178,18 @@ class Tasks:
     def _find(self, step: Step, key: Key) -> tuple[StageSpec, Manifest] | str:
         """The stored result with the spec to judge it by, or the reason why there is none."""
         reason = key.why_not(self._earlier.get(step.slot, key.parts))
+        if step.node in self._discarded:
+            return "its stored result no longer loads"
         for shelf in SHELVES:
             if manifest := self._workspace.read(self._workspace.manifest_path(shelf, key.id), Manifest):
                 self._run.claim([manifest.attempt, *key.refers])
                 spec = as_published(step.call.spec) if shelf == "published" else step.call.spec
                 if not self._workspace.is_whole(manifest):
                     reason = "its stored outputs are missing, changed or moved"
+                elif changed := reads.Changes(
+                    self._workspace.folder(manifest.attempt), spec.options.environment()
+                ).reason:
+                    reason = changed
                 elif not can_be_judged(exit_in(manifest), spec.options, self.driver):
                     reason = "its release was never verified, and cannot be now"
                 else:
@@ -173,7 +212,15 @@ class Tasks:
         how = {"outside": outside} if inputs or self._constants.any() else {}  # it is called for every object
         inherited, held = self._inheritance.of(step), self._inheritance.held_by(step)
         request = Request.write(
-            step.call.spec, call, inherited, folder, folder / "files", temporary=False, code=held.code, **how
+            step.call.spec,
+            call,
+            inherited,
+            folder,
+            folder / "files",
+            temporary=False,
+            inputs=self._scratch.path / folder.name,
+            code=held.code,
+            **how,
         )
         return dataclasses.replace(
             request,
@@ -186,7 +233,7 @@ def _compute(spec: StageSpec, destination: WorkspaceDestination, request: Reques
     outcome = retry_loop.run_once(spec, request, destination, context)
     if outcome.report.status in (Status.FAILED, Status.SKIPPED):  # only the files that it wrote can be of use
         with contextlib.suppress(OSError):
-            for name in (REQUEST_FILE, VALUE_FILE, REFERS_FILE):
+            for name in (VALUE_FILE, REFERS_FILE, states.FILE):
                 values.remove(request.folder / name)
             os.rmdir(request.folder)
     return outcome

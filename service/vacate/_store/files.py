@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from . import syncing
+
 T = TypeVar("T")
 
 
@@ -41,12 +43,16 @@ def from_json(text: bytes, kind: type[T], migrate: Callable[[Any], Any] = lambda
         return None
 
 
-def write_json(path: Path, content: Any, *, readable: bool = False) -> None:
+def write_json(path: Path, content: Any, *, readable: bool = False, durable: bool = False) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         text = to_json(content, indent=2, sort_keys=True) + "\n" if readable else to_json(content)
         draft.write_text(text, encoding="utf-8")
+        if durable:
+            syncing.sync(draft)
         os.replace(draft, path)
+        if durable:
+            syncing.sync(path.parent)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise

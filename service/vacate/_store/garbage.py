@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from . import checkpoints
+from . import checkpoints, items
 from .workspace import MAP_FILE, RETURNED_FILE, Returned, RunHeader, Workspace
 
 _JUST_RETURNED_SECONDS = 3600.0
@@ -29,6 +29,7 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
     with workspace.locked(alone=True):
         manifests = workspace.manifests()
         kept, leftovers = _claimed(workspace, since)
+        kept |= _unfinished_maps(workspace, since)
         # A withheld attempt does not displace the published one before it.
         latest = {(path.parent.name, one.subject): (age, path, one) for age, (path, one) in enumerate(manifests)}
         for (shelf, subject), (age, path, manifest) in latest.items():
@@ -52,6 +53,18 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
         for folder in (*doomed, *stale, *leftovers):
             shutil.rmtree(folder, ignore_errors=True)
     return garbage
+
+
+def _unfinished_maps(workspace: Workspace, since: float) -> set[str]:
+    """Those that have done some items, unless a map that finished has had them all."""
+    paths = (workspace.root / "attempts").glob(f"*/{MAP_FILE}")
+    headers = {path.parent: header for path in paths if (header := workspace.read(path, items.Header))}
+    found = set()
+    for folder, header in headers.items():
+        with contextlib.suppress(FileNotFoundError):
+            if not header.finished and any(items.lines_in(folder, header)) and folder.stat().st_mtime >= since:
+                found.add(folder.name)
+    return found.difference(*(header.includes for header in headers.values()))
 
 
 def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path]]:

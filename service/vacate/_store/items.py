@@ -5,24 +5,28 @@ import fcntl
 import hashlib
 import os
 import struct
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from vacate_monitors import processes
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement
 from vacate_stages.process.descriptors import Private
 
 from .._report import report_from_dict
-from . import migrations
+from . import migrations, syncing
 from .files import from_json, to_json, write_json
 from .workspace import MAP_FILE, WORKERS_FILE, Workspace
 
 KEY_BYTES = 16
 NO_FILES = bytes(8)
 _ITEMS_FILE = "items"
+_SECONDS_BETWEEN_SYNCS = 5.0
 _LINE = struct.Struct(f"<{KEY_BYTES}s8s3q2i")
 
 
@@ -44,6 +48,9 @@ class Header(msgspec.Struct):
     began: float
     finished: bool = False
     origins: int | None = None  # once finished: a digest of where each of its values was computed
+    boot: str | None = None  # after another, the machine may have lost all but the `synced` first items
+    synced: int = 0
+    includes: list[str] = []  # once finished: earlier attempts that computed no item which this one lacks
 
 
 class WorkerNote(msgspec.Struct):
@@ -66,18 +73,39 @@ class ItemLog:
     """The writing side. Its caller locks the list of items, and its workers' supervisors the list of workers."""
 
     def __init__(self, folder: Path, header: Header) -> None:
-        self._folder, self._header = folder, header
+        self._folder, self._header = folder, msgspec.structs.replace(header, boot=processes.boot_id())
+        self._count, self._with_files, self._synced_at = 0, list[int](), time.monotonic()
+        self._lock = threading.Lock()
         self._items = Private(lambda: os.open(folder / _ITEMS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
         self.lock = Private(lambda: os.open(folder / WORKERS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
         for file in (self._items, self.lock):
             fcntl.flock(file.fd, fcntl.LOCK_EX)
-        write_json(folder / MAP_FILE, header)
+        write_json(folder / MAP_FILE, self._header)
 
     def add(self, line: Line) -> None:
-        os.write(self._items.fd, _LINE.pack(*line))
+        with self._lock:
+            os.write(self._items.fd, _LINE.pack(*line))
+            self._count += 1
+            self._with_files += [line.index] * (line.files != NO_FILES)
+        if time.monotonic() - self._synced_at >= _SECONDS_BETWEEN_SYNCS:
+            self.sync()
 
-    def finish(self, origins: int) -> None:
-        write_json(self._folder / MAP_FILE, msgspec.structs.replace(self._header, finished=True, origins=origins))
+    def sync(self) -> None:
+        """Make the items so far outlive a power cut."""
+        with self._lock:
+            if self._count > self._header.synced:
+                own = [path for path in self._folder.iterdir() if path.is_file()]
+                syncing.sync_all([*own, *(self._folder / "files" / str(index) for index in self._with_files)])
+                for folder in (self._folder / "files", self._folder.parent):
+                    syncing.sync(folder)
+                self._with_files, self._header = [], msgspec.structs.replace(self._header, synced=self._count)
+                write_json(self._folder / MAP_FILE, self._header, durable=True)
+            self._synced_at = time.monotonic()
+
+    def finish(self, origins: int, includes: list[str]) -> None:
+        self.sync()
+        self._header = msgspec.structs.replace(self._header, finished=True, origins=origins, includes=includes)
+        write_json(self._folder / MAP_FILE, self._header, durable=True)
 
     def close(self) -> None:
         self._items.close()
@@ -97,8 +125,10 @@ def workers_in(folder: Path) -> dict[int, WorkerNote]:
     return {note.worker: note for note in notes if note}
 
 
-def lines_in(folder: Path) -> Iterator[Line]:
+def lines_in(folder: Path, header: Header) -> Iterator[Line]:
     data = (folder / _ITEMS_FILE).read_bytes()
+    if header.boot not in (None, processes.boot_id()):
+        data = data[: header.synced * _LINE.size]
     return map(Line._make, _LINE.iter_unpack(data[: len(data) - len(data) % _LINE.size]))
 
 

@@ -19,7 +19,7 @@ import msgspec
 from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError
-from . import scratch
+from . import scratch, syncing
 from .files import from_json, write_json
 
 Listing = dict[str, tuple[int, int]]  # size and modification time, by path within the folder
@@ -30,6 +30,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class _Record(msgspec.Struct):
     format: Literal[1]
     versions: list[Listing]  # two during a change, so that a crash in between leaves either one known
+    source: list[str] = []  # the folders that the last version is a copy of. Each is written once, by one attempt.
 
 
 def check(path: str) -> None:
@@ -48,21 +49,26 @@ def check(path: str) -> None:
 def publish(parts: Mapping[str, Path], path: str) -> None:
     """`parts` are folders, by their place within the result. Raises OSError, and then the last version stays."""
     target = Path(os.path.realpath(path))
-    wanted = {os.path.join(place, name): state for place, one in parts.items() for name, state in _listing(one).items()}
-    if not wanted:
+    source = sorted(f"{place} {folder}" for place, folder in parts.items())
+    if not any(map(_listing, parts.values())):
         raise FileNotFoundError("it wrote nothing under vacate.output_dir()")
     target.parent.mkdir(parents=True, exist_ok=True)
     with _locked(target.parent):
-        if (present := _refuse_what_is_not_ours(target)) == wanted:
+        present, record = _refuse_what_is_not_ours(target), _read_record(target)
+        if record and record.source == source and record.versions == [present]:  # a reused result, which is there
             return
         for abandoned in target.parent.glob(f".{glob.escape(target.name)}.vacate-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         draft = target.with_name(f".{target.name}.vacate-{uuid.uuid4().hex[:12]}")
         try:
             for place, folder in parts.items():
-                _copy(folder, draft / place)
-            write_json(_record_of(target), _Record(1, [present, _listing(draft)]))
+                _copy(folder, draft / place, target)
+            syncing.sync_all([draft])
+            write_json(_record_of(target), _Record(1, [present, new := _listing(draft)]), durable=True)
             _swap(draft, target)
+            with contextlib.suppress(OSError):  # it is published by now, so this must not say otherwise
+                syncing.sync(target.parent)
+                write_json(_record_of(target), _Record(1, [new], source), durable=True)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -72,13 +78,17 @@ def _refuse_what_is_not_ours(target: Path) -> Listing:
         return {}
     if not target.is_dir() or os.path.ismount(target):
         raise FileExistsError(f"{target} is {'a mount point' if target.is_dir() else 'a file'}, and cannot be replaced")
-    record, present = None, _listing(target)
-    with contextlib.suppress(FileNotFoundError):
-        record = from_json(_record_of(target).read_bytes(), _Record)
+    record, present = _read_record(target), _listing(target)
     known = [pair for version in (record.versions if record else ()) for pair in version.items()]
     if foreign := sorted(present.items() - known):
         raise FileExistsError(f"{target / foreign[0][0]} is not as vacate published it, and would be lost")
     return present
+
+
+def _read_record(target: Path) -> _Record | None:
+    with contextlib.suppress(FileNotFoundError):
+        return from_json(_record_of(target).read_bytes(), _Record)
+    return None
 
 
 def _record_of(target: Path) -> Path:
@@ -96,7 +106,7 @@ def _listing(folder: Path) -> Listing:
     return found
 
 
-def _copy(folder: Path, draft: Path) -> None:
+def _copy(folder: Path, draft: Path, target: Path) -> None:
     """Hard links would let a later stage's write change the published version."""
     shutil.copytree(folder, draft, symlinks=True, dirs_exist_ok=True)
     folder = folder.resolve()
@@ -105,7 +115,7 @@ def _copy(folder: Path, draft: Path) -> None:
         link.unlink()
         if to.is_relative_to(folder):
             link.symlink_to(os.path.relpath(to, (folder / name).parent))
-        elif any(map(_will_be_removed, to.parents)):
+        elif to.is_relative_to(target) or any(map(_will_be_removed, to.parents)):
             (shutil.copytree if to.is_dir() else shutil.copy2)(to, link)
         else:
             link.symlink_to(to)

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import json
 import os
-import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from vacate_stages.process.descriptors import Private
 
 from .._errors import WorkspaceError, remedy_for
 from .._report import report_from_dict
-from . import migrations
+from . import migrations, syncing
 from .files import Versioned, from_json, to_json, unique_name, write_json
 
 T = TypeVar("T")
@@ -88,7 +87,7 @@ class Workspace:
                     self.root.mkdir(parents=True, exist_ok=True)
                     (self.root / ".gitignore").write_text("*\n")
                 self._refuse_a_strangers_folders()
-                write_json(marker, Versioned(FORMAT))
+                write_json(marker, Versioned(FORMAT), durable=True)
             for name in ("attempts", "runs", *SHELVES) if create else ():
                 (self.root / name).mkdir(exist_ok=True)
         except OSError as error:
@@ -146,7 +145,13 @@ class Workspace:
         return [(path, manifest) for _, path, manifest in sorted(found, key=lambda entry: entry[:2])]
 
     def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
-        write_json(self.manifest_path(shelf, manifest.key), manifest)
+        """Its files are synced first. A result that is reused has been, so it is only marked as used."""
+        path = self.manifest_path(shelf, manifest.key)
+        stored = self.read(path, Manifest)
+        if not (stored and msgspec.structs.replace(stored, report=manifest.report) == manifest and _mark_as_used(path)):
+            syncing.sync_all([self.folder(manifest.attempt)])
+            syncing.sync(self.root / "attempts")
+            write_json(path, manifest, durable=True)
         if shelf == "published":
             self.manifest_path("withheld", manifest.key).unlink(missing_ok=True)
 
@@ -171,6 +176,13 @@ class Workspace:
             return False
         now = self.files(manifest.attempt)
         return bool(manifest.files) and all(now.get(name) == state for name, state in manifest.files.items())
+
+
+def _mark_as_used(path: Path) -> bool:
+    with contextlib.suppress(OSError):  # it is another user's
+        os.utime(path, ns=(now := time.time_ns(), now))
+        return True
+    return False
 
 
 class Run:
@@ -217,10 +229,10 @@ class Run:
             with (self.folder / SHELVED_FILE).open(encoding="utf-8") as file:
                 for key, _, text in (line.rstrip().partition(" ") for line in file):
                     path = self.workspace.manifest_path("published", key)
-                    if not path.exists() or path.read_text(encoding="utf-8") != text:
-                        write_json(path, json.loads(text))
+                    stored = self.workspace.read(path, Manifest)
+                    if stored is None or stored.attempt != json.loads(text)["attempt"]:
+                        write_json(path, json.loads(text), durable=True)
 
     def close(self) -> None:
-        shutil.rmtree(self.folder / "constants", ignore_errors=True)
         (self.folder / SHELVED_FILE).unlink(missing_ok=True)
         self._claims.close()

@@ -9,6 +9,7 @@ import pytest
 from vacate_monitors.units import format_size
 
 from .._core import direct
+from .._options import positive_count
 from .._report import Result
 from .._stage import spec_of, stage
 from . import _meters
@@ -52,8 +53,7 @@ class VacateMemory:
 
     def _assert_growth(self, function: Callable[[int], object], n: int, times: int, promise: str) -> None:
         __tracebackhide__ = True
-        if type(n) is not int or n < 1:
-            raise ValueError(f"n must be a whole number from 1 up, not {n!r}")
+        n = positive_count("n", n)
         small, large = (self(function, size).report for size in (n, _FACTOR * n))
         figures = [("Host", small.host_peak_bytes, large.host_peak_bytes, 0)]
         if small.devices:  # a context does not grow with the input, and would excuse ten times its size

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .._options import positive_count
 from ._inputs import Input, Storage
 from ._transformed import Transformed
 
@@ -47,9 +48,8 @@ def checked(
     encoding: Any,
     storage_options: Any,
 ) -> Request:
-    for name, number in (("batch_size", 1 if batch_size is None else batch_size), ("workers", workers)):
-        if type(number) is not int or number < 1:
-            raise ValueError(f"{name} must be a whole number from 1 up, not {number!r}")
+    batch_size = positive_count("batch_size", DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
+    workers = positive_count("workers", workers)
     for name, texts in (("columns", () if columns is None else columns), ("beam_args", beam_args)):
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise TypeError(f"{name} must be a list of strings, not {texts!r}")
@@ -76,7 +76,7 @@ def checked(
         feature_spec=spec,
         columns=None if columns is None else list(columns),
         separator=separator,
-        batch_size=batch_size or DEFAULT_BATCH_SIZE,
+        batch_size=batch_size,
         workers=workers,
         beam_args=list(beam_args),
         fill={column: _filler(column, value) for column, value in _by_column("fill", fill).items()},

@@ -43,6 +43,7 @@ def for_template(base: Mapping[str, str]) -> dict[str, str]:
     env = _without_ours(base)
     if path := env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    env.pop("VACATE_READS", None)  # of a stage around this one; its workers take that up themselves
     return env | {"CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -37,6 +37,7 @@ from ..messages import (
     Start,
 )
 from ..preload import importing, libraries
+from ..reads import noting
 from ..transport import failures, logs, values, warning_relay
 from . import counting, covering, debugging, finishing, reaper, tagging, threads, writers
 from .channel import Channel, readable
@@ -114,9 +115,11 @@ class _Worker:
         importing.on_first_slow_library(lambda name: channel.send(Importing(name)))
         self._unusable: Failure | None = None
         self._restarts: Restarts | None = None
+        self._noter: noting.Noter | None = None
         try:
             _become_like_the_caller(start, inherited)
             self._restarts = Restarts(self._jobs)
+            noting.install_in_child()
             logs.forward(start.logging, channel)
             self._coverage = covering.Meter(start.coverage) if start.coverage else None
             for name in start.preload:
@@ -136,7 +139,7 @@ class _Worker:
             began = time.monotonic()
             if job.warning_filters is not None:
                 self._warnings.apply(job.warning_filters)
-            done = Done(self._unusable or self._jobs.run(job), generators=self._jobs.generator_states)
+            done = Done(self._unusable or self._run(job), generators=self._jobs.generator_states)
             if self.must_leave or self._must_end_after(job, done):
                 last = done
             else:
@@ -152,6 +155,15 @@ class _Worker:
         loaded = cuda.loaded()
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
         self._leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
+
+    def _run(self, job: Job) -> Sealed | Failure:
+        if not job.watching:
+            return self._jobs.run(job)
+        self._noter = self._noter or noting.Noter(job.watching, self._start.env)
+        self._noter.begin_job(job.watching)
+        answer = self._jobs.run(job)
+        self._noter.end_job()
+        return answer
 
     def _send_coverage(self) -> None:
         if self._coverage:
@@ -185,6 +197,8 @@ class _Worker:
                 f"returned, but {unfinished} was still at work {writers.PATIENCE_SECONDS:g} s later and had to be "
                 "ended, so output_dir() may be incomplete. Wait for that process, or end it, before returning",
             )
+        if self._noter:
+            self._noter.end_job(last=True)
         return failure
 
     def _must_end_after(self, job: Job, done: Done) -> bool:

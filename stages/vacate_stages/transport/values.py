@@ -6,6 +6,8 @@ A value at PATH is these files:
     PATH.0    the buffers that this value wrote, if any
     PATH.1..  links to files of other values, for buffers that came from there and are unchanged
 
+In format 2, the table may name other values' files by their paths, in place of such links.
+
 A small value that is read at once need not touch the disk. Its pickle then travels *inline*, in a message.
 """
 
@@ -30,6 +32,7 @@ from . import classes, mappings, pickle_errors, pickling
 from .pickle_errors import Outside, TransportError
 
 FORMAT = 1
+_FORMAT_WITH_PATHS = 2
 LARGE = 64 << 10  # smaller buffers stay inside the pickle
 # Stored values and resume keys may name a public function by the module that it had in an earlier release.
 MOVED_MODULES = {
@@ -37,6 +40,7 @@ MOVED_MODULES = {
     "vacate._leases.reservation": "vacate._core.reservation",
 }
 ALIGNMENT = 64
+CANNOT_OPEN = "could not open its input"  # in a message, before that input's path
 _NO_SUCH_PART = "vacate: there is no such part as"
 _MOST_INLINE = 32 << 10
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
@@ -154,8 +158,9 @@ def _dump(
     return pickler, None
 
 
-def _ending(table: Sequence[tuple[int, int, int]]) -> bytes:
-    text = json.dumps({"format": FORMAT, "buffers": table}).encode()
+def _ending(table: Sequence[tuple[int, int, int]], paths: Mapping[int, str] = {}) -> bytes:
+    more = {"format": _FORMAT_WITH_PATHS, "paths": paths} if paths else {}
+    text = json.dumps({"format": FORMAT, "buffers": table} | more).encode()
     return text + len(text).to_bytes(8, "little")
 
 
@@ -171,11 +176,12 @@ class _Call(NamedTuple):
         return self.function, self.arguments
 
 
-def dump_of_parts(function: Callable[..., Any], path: Path, count: int) -> None:
-    """Store a value that opens as `function` of the files PATH.1 to PATH.count, each mapped whole."""
+def dump_of_parts(function: Callable[..., Any], path: Path, count: int, elsewhere: Mapping[int, Path] = {}) -> None:
+    """Store a value that opens as `function` of the files PATH.1 to PATH.count, or those `elsewhere`, mapped whole."""
     call = _Call(function, tuple(pickle.PickleBuffer(bytearray()) for _ in range(count)))
-    table = [(number, 0, part(path, number).stat().st_size) for number in range(1, count + 1)]
-    path.write_bytes(pickle.dumps(call, 5, buffer_callback=lambda _: False) + pickle.dumps([]) + _ending(table))
+    table = [(number, 0, elsewhere.get(number, part(path, number)).stat().st_size) for number in range(1, count + 1)]
+    paths = {number: os.path.relpath(one, path.parent) for number, one in elsewhere.items()}
+    path.write_bytes(pickle.dumps(call, 5, buffer_callback=lambda _: False) + pickle.dumps([]) + _ending(table, paths))
 
 
 def _unwritable(error: Exception, what: str, path: Path, explain: Callable[[], str]) -> TransportError:
@@ -298,10 +304,11 @@ def _load(path: Path | bytes, keep_open: bool, refer: Callable[[Any], Any] | Non
         length = int.from_bytes(file.read(), "little")
         file.seek(-8 - length, os.SEEK_END)
         table = json.loads(file.read(length))
-        if table["format"] != FORMAT:
-            raise ValueError(f"{path} has format {table['format']}, and this vacate reads {FORMAT}; upgrade vacate")
+        if table["format"] not in (FORMAT, _FORMAT_WITH_PATHS):
+            raise ValueError(f"{path} has format {table['format']}, which this vacate cannot read; upgrade vacate")
+        paths = {int(number): path.parent / one for number, one in table.get("paths", {}).items()}
         numbers = {number for number, _, _ in table["buffers"]}
-        views = {number: mappings.map_file(part(path, number), keep_open) for number in numbers}
+        views = {number: mappings.map_file(paths.get(number, part(path, number)), keep_open) for number in numbers}
         if any(offset + size > len(views[number]) for number, offset, size in table["buffers"]):
             raise ValueError(f"a buffer of {path} is truncated")
         file.seek(0)
@@ -340,7 +347,10 @@ def load_request(request: bytes | str) -> Loaded:
     def refer(reference: tuple[Any, ...]) -> Any:
         kind, place, *path = reference
         if place not in loaded and kind == "result":
-            loaded[place] = load_result(Path(place))
+            try:
+                loaded[place] = load_result(Path(place))
+            except Exception as error:
+                raise TransportError(f"{CANNOT_OPEN} {place}: {type(error).__name__}: {error}") from error
         elif place not in loaded:
             loaded[place], more = _load(Path(place), keep_open=False)
             definitions.extend(more)
@@ -349,7 +359,9 @@ def load_request(request: bytes | str) -> Loaded:
     try:
         (call, setup), data, own = _load(request if isinstance(request, bytes) else Path(request), False, refer, 3)
     except Exception as error:
-        if any(note.startswith(_NO_SUCH_PART) for note in getattr(error, "__notes__", ())):
+        if isinstance(error, TransportError) or any(
+            note.startswith(_NO_SUCH_PART) for note in getattr(error, "__notes__", ())
+        ):
             raise
         raise TransportError(f"could not be loaded in its worker: {type(error).__name__}: {error}") from error
     return Loaded(call, setup, data, pickling.settle_in_main(own + definitions) if own or definitions else [])

@@ -142,7 +142,7 @@ class Run:
         self._workers.stop(None)
 
     def _send(self, index: int, item: tuple[Any, ...]) -> None:
-        spec, first, path = self._spec, self._first, Path(f"{self._first.folder}/item-{index}")
+        spec, first, path = self._spec, self._first, Path(f"{self._first.inputs}-item-{index}")
         try:
             written = request.write(spec, (None, item, {}), path, index, borrow=first.temporary, called=spec.function)
         except StageError as error:
@@ -177,6 +177,10 @@ class Run:
             )
         except OSError as cause:
             sealed, error = None, diagnosis.of_system(spec, "finished, but its outputs could not be stored", cause)
+        if workers.failed_items and error is None and (path := self._gate.publish_to):
+            self._gate.publish_to = None
+            text = f"{workers.failed_items} of the items of {spec.who} failed, so {path} keeps its last version."
+            ending = dataclasses.replace(ending, warnings=[*ending.warnings, text])
         outcome = self._gate.decide(dataclasses.replace(ending, sealed=sealed, error=error))
         if workers.failed_item is not None and not isinstance(error, VacateError):
             text = f"{outcome.report.error} (item {workers.failed_item})"

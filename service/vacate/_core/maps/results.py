@@ -1,7 +1,6 @@
 """Where a map's values lie until its verdict: a spool for each worker's place, and one index in the items' order."""
 
 import os
-import shutil
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,22 +23,20 @@ class Results:
         self._index = Private(lambda: os.open(path, os.O_WRONLY))
         self._lock = threading.RLock()
         self._spools = 0
+        self._elsewhere: dict[int, Path] = {}  # earlier attempts' spools, by their numbers as parts of our value
         self.recalled_files: dict[str, Path] = {}  # the output_dir of each recalled item that has one, by its index
         self._errors: tuple[int, spool.Writer] | None = None
 
     def spool_path(self, number: int) -> Path:
         return values.part(self._value, spool.FIRST_SPOOL_PART + number)
 
-    def new_spool(self, copy_of: Path | None = None) -> int:
+    def new_spool(self, earlier: Path | None = None) -> int:
+        """Gives the number of a new one, or by which an `earlier` attempt's is known here."""
         with self._lock:
-            path = self.spool_path(self._spools)
-            if copy_of:
-                try:
-                    os.link(copy_of, path)
-                except PermissionError:  # a file system without hard links
-                    shutil.copyfile(copy_of, path)
+            if earlier:
+                self._elsewhere[spool.FIRST_SPOOL_PART + self._spools] = earlier
             else:
-                spool.create(path)
+                spool.create(self.spool_path(self._spools))
             self._spools += 1
             return self._spools - 1
 
@@ -55,7 +52,7 @@ class Results:
 
     def seal(self, *, return_exceptions: bool) -> Sealed:
         opener = spool.as_list_with_errors if return_exceptions else spool.as_list
-        values.dump_of_parts(opener, self._value, spool.INDEX_PART + self._spools)
+        values.dump_of_parts(opener, self._value, spool.INDEX_PART + self._spools, self._elsewhere)
         return self.unfinished()
 
     def unfinished(self) -> Sealed:

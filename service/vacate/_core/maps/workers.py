@@ -159,7 +159,7 @@ class _Seat:
         try:
             self._spool = workers.results.new_spool() if self._spool is None else self._spool
             workers.results.worker_started(self._number, worker.baselines())
-            if worker.submit(self._request.as_loading_job()) is not None:
+            if worker.submit(self._request.as_loading_job(self._number)) is not None:
                 self._give_items(worker, str(workers.results.spool_path(self._spool)))
         except BaseException as error:
             self._stop_for(error)
@@ -183,6 +183,7 @@ class _Seat:
                     checkpoint,
                     None,
                     item.inherited,
+                    request.watching and request.watching._replace(worker=self._number, job=item.index, names=()),
                 )
                 worker.send(job, item.index)
             if not in_hand:
