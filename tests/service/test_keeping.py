@@ -50,7 +50,8 @@ def test_after_a_power_cut_only_the_items_that_were_synced_are_reused():
     with pytest.raises(AssertionError):
         run([1, 2, 3, 15])
     (header,) = Path(".vacate/attempts").glob("*/map.json")
-    assert (stored := json.loads(header.read_text()))["synced"] == 3
+    stored = json.loads(header.read_text())
+    assert stored["synced"] == 3
     header.write_text(json.dumps(stored | {"boot": "an earlier one", "synced": 1}))
     assert run([1, 2, 3]) == [1, 2, 3] and notes("ran")[3:] == ["2", "3"]
 
