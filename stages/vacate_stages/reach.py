@@ -134,8 +134,8 @@ class Reached:
         """Of the modules in `whole`, every variable counts."""
         self.names: set[str] = set()  # that the code mentions, and of the classes of the objects that it reaches
         self.texts: set[str] = set()
-        # The names that one function assigns: globals by their module, and attributes, outside constructors, by None.
-        self.set_together: dict[str | None, list[frozenset[str]]] = collections.defaultdict(list)
+        # What each function assigns, and all that it mentions: globals by their module, and attributes by None.
+        self.assigning: dict[str | None, list[tuple[frozenset[str], frozenset[str]]]] = collections.defaultdict(list)
         self.imported_late: list[ModuleType] = []  # inside a function
         self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._owners: list[Any] = []
@@ -185,13 +185,15 @@ class Reached:
     def _through_function(self, function: FunctionType, direct: list[Any]) -> list[ModuleType]:
         """Notes the variables that it names, and gives the user's modules that it imports."""
         found, namespace = references(function.__code__), function.__globals__
-        self.names |= found.names | found.texts
+        self.names |= found.names | (found.texts if found.names & DYNAMIC else frozenset())
         self.texts |= found.texts
         if found.sets_globals:
-            self.set_together[str(namespace.get("__name__"))].append(found.sets_globals)
+            self.assigning[str(namespace.get("__name__"))].append((found.sets_globals, found.names))
         if found.sets_attributes and function.__name__ not in ("__init__", "__post_init__"):
-            self.set_together[None].append(found.sets_attributes)
+            self.assigning[None].append((found.sets_attributes, found.names))
         imported = [module for level, name in found.imports for module in _modules_of(level, name, namespace)]
+        if not found.names.isdisjoint(("import_module", "__import__")):
+            imported += [module for name in found.texts for module in _modules_of(0, name, namespace)]
         self.imported_late += imported
         if (
             (home := sys.modules.get(namespace.get("__name__", "")))
@@ -209,7 +211,7 @@ class Reached:
             if found.names & {"globals", "eval", "exec"}:
                 imported = [*imported, home]
         if found.names & DYNAMIC:
-            self._whole.update(id(one) for one in (*direct, *imported) if issubclass(type(one), ModuleType))
+            self._whole.update(id(one) for one in (*direct, *imported) if issubclass(type(one), ModuleType | type))
         return imported
 
 

@@ -52,6 +52,47 @@ STANDARD = {
             def step(self):
                 return settings.RATE
     """,
+    "aliases, sentinels and odd records": """
+        import work
+        work.log(0), work.draw(), work.predict(1), work.shuffle()
+        work.CONFIG["rate"] = work.WEIGHTS["a", "b"] = work.STEPS[0]["scale"] = 5
+        work.Class.rate = work.WRAPPED._all["rate"] = 5
+        work.REBOUND = {"rate": 7}
+        print(stage(work.look)(), stage(work.draw)(), stage(work.draw)())
+        # file: work.py
+        import collections, functools, random, threading, numpy as np
+        class Wrapper:
+            def __init__(self, items):
+                self._all = items
+            def __getattr__(self, name):
+                return self._all[name]
+        class Class:
+            rate = 1
+            def __new__(cls, name):
+                return super().__new__(cls)
+        class Auto:
+            pass
+        AUTO, SEEN, ONLY, WRAPPED = Auto(), [], Class("only"), Wrapper({"rate": 1})
+        CONFIG, WEIGHTS = {"batch": AUTO, "rate": 1}, collections.defaultdict(lambda: 1)
+        STEPS = [{"scale": 1}, lambda: 1]
+        REBOUND = DEFAULTS = {"rate": 1}
+        log, rate = (lambda to: lambda one: to.append(one))(SEEN), functools.partial(dict.get, CONFIG, "rate")
+        draw = (lambda own: lambda: own.random())(random.Random(0))
+        labels = np.arange(2000)
+        rows, _models, _loaded = np.repeat(labels[:, None], 100, 1), {}, False
+        def shuffle():
+            global rows, labels
+            rows, labels = rows[::-1].copy(), labels[::-1].copy()
+        def predict(x):
+            global _loaded
+            if not _loaded:
+                _models["a"], _loaded = threading.Lock(), True
+            return _models["a"].locked()
+        def look(name="rate"):
+            log(1)
+            own = SEEN, CONFIG["batch"] is AUTO, rate(), WEIGHTS["a", "b"], WEIGHTS[0], STEPS[0], REBOUND, DEFAULTS
+            return own, getattr(Class, name), bool(ONLY), WRAPPED.rate, predict(1), (rows[:, 0] == labels).all()
+    """,
     "a handle that the caller has opened": """
         import store
         print(store.read(), stage(store.read)(), stage(store.registered)())
@@ -200,13 +241,13 @@ TENSORFLOW = {
 }
 
 _LIGHTNING = """
-    import os, pathlib, lightning, torch
+    import os, pathlib, lightning, torch, place
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.weight = torch.nn.Parameter(torch.zeros(1))
         def training_step(self, batch):
-            pathlib.Path(f"rank-{self.global_rank}").write_text(str(batch.tolist()))
+            pathlib.Path(f"rank-{self.global_rank}").write_text(f"{batch.tolist()} {place.RANK}")
             return ((self.weight - batch) ** 2).mean()
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
@@ -227,6 +268,9 @@ _LIGHTNING = """
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print("from here on:", weight, [pathlib.Path(f"rank-{rank}").read_text() for rank in (0, 1)])
             assert IS_PLAIN or pathlib.Path("prepared").read_text() == "once "
+    # file: place.py
+    import os
+    RANK = os.environ.get("LOCAL_RANK", "0")
 """
 
 FRAMEWORKS = {

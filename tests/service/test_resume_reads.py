@@ -282,3 +282,21 @@ def test_whatever_changes_between_runs_resume_gives_a_fresh_result_and_computes_
             owed |= {users[name], "jo"} if name in users else set()
         if chance.random() < 0.4:
             assert cli("gc").returncode == 0
+
+
+@pytest.mark.parametrize(("later", "expected"), [(None, "a"), ("b", "b")])
+def test_a_checkpoint_depends_on_what_was_read_before_it(later, expected):
+    def train():
+        if not (saved := vacate.checkpoint_dir() / "saved").exists():
+            note("ran")
+            saved.write_text(Path(path()).read_text())
+        assert os.path.isdir("mended")
+        return saved.read_text()
+
+    write("data/in.txt", "a")
+    with pytest.raises(AssertionError):
+        resumed(node := vacate.stage(train).bind())
+    os.mkdir("mended"), later and write("data/in.txt", later)
+    assert resumed(node)[1] == expected and len(notes("ran")) == 1 + bool(later)
+    write("data/in.txt", "c")
+    assert resumed(node)[1] == "c" and not os.listdir(".vacate/checkpoints")

@@ -15,6 +15,7 @@ import msgspec
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement, Verdict
 from vacate_stages.messages import VALUE_FILE, Sealed
+from vacate_stages.reads import states
 from vacate_stages.transport import spool, values
 
 from .._core.cancel import Level
@@ -118,7 +119,7 @@ class _RememberedResults(Results):
                 earlier, lines = _Earlier(folder, {}), list(items.lines_in(folder, header))
                 self._earlier_keys[folder] = keys = {line.key for line in lines}
                 self._stored |= {key: [] for key in keys - self._stored.keys()}
-                changes = reads.Changes(folder, self._destination.env)
+                changes = reads.Changes(folder / states.FILE, self._destination.env)
                 lines = [line for line in lines if not changes.reach(line.worker, line.index)]
                 useful = {line.worker for line in lines}
                 for note in items.workers_in(folder).values():
@@ -156,8 +157,9 @@ class _RememberedResults(Results):
             if line.files != items.NO_FILES and line.files != items.state_of(f"{earlier.folder}/files/{line.index}"):
                 return False
             if line.spool not in earlier.spools:
-                self._refer_to({earlier.folder.name})
                 path = values.part(earlier.folder / VALUE_FILE, spool.FIRST_SPOOL_PART + line.spool)
+                if path.exists():
+                    self._refer_to({earlier.folder.name})  # from here on, `vacate gc` leaves it alone
                 with path.open("rb") as file:
                     sound = file.read(len(spool.HEADER)) == spool.HEADER
                 earlier.spools[line.spool] = (self.new_spool(path), path.stat().st_size) if sound else (0, 0)

@@ -12,6 +12,7 @@ from vacate_stages.reads import bystanders, states
 from vacate_stages.reads.noting import Watching
 from vacate_stages.reads.states import Read
 
+from .._store.checkpoints import Checkpoint
 from . import inputs
 
 _ASKS_IF_THERE = frozenset({"exists", "isfile", "is_file"})
@@ -38,18 +39,33 @@ def watch(attempt: Path, texts: Sequence[str], names: Collection[str]) -> Watchi
 
 def settle(attempt: Path, env: Mapping[str, str]) -> None:
     """Add the state of each variable that the stage's children have read, which only the caller knows."""
-    unknown = [one for one in _lines_in(attempt) if one.kind == "variable" and one.state is None]
-    with (attempt / states.FILE).open("ab") if unknown else contextlib.nullcontext() as log:
-        for one in unknown:
-            assert log
-            log.write(one._replace(state=states.of_variable(one.name, env.get(one.name))).encoded())
+    unknown = [one for one in _lines_in(attempt / states.FILE) if one.kind == "variable" and one.state is None]
+    _add(attempt, [one._replace(state=states.of_variable(one.name, env.get(one.name))) for one in unknown])
+
+
+def take_over(checkpoint: Checkpoint, attempt: Path, env: Mapping[str, str]) -> str | None:
+    """A checkpoint depends on what was read before it was written. Says why, if it had to be cleared."""
+    if reason := checkpoint.folder.exists() and Changes(checkpoint.reads, env).reason:
+        checkpoint.clear()
+    if checkpoint.folder.exists():
+        _add(attempt, _lines_in(checkpoint.reads))
+    checkpoint.reads.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # a file system without hard links
+        os.link(attempt / states.FILE, checkpoint.reads)
+    return reason or None
+
+
+def _add(attempt: Path, lines: Sequence[Read]) -> None:
+    if lines:
+        with (attempt / states.FILE).open("ab") as log:
+            log.writelines(one.encoded() for one in lines)
 
 
 class Changes:
     """Among all that an attempt read. One from a release that kept no log has none."""
 
-    def __init__(self, attempt: Path, env: Mapping[str, str]) -> None:
-        reads = _inputs_among(_lines_in(attempt))
+    def __init__(self, log: Path, env: Mapping[str, str]) -> None:
+        reads = _inputs_among(_lines_in(log))
 
         @functools.cache
         def now(kind: str, name: str) -> object:
@@ -78,10 +94,10 @@ class Changes:
         return any(item in jobs or (worker, item, site) not in self._sites for site, jobs in sites)
 
 
-def _lines_in(attempt: Path) -> list[Read]:
+def _lines_in(path: Path) -> list[Read]:
     """A later line about the same read replaces an earlier one."""
     found: dict[tuple[object, ...], Read] = {}
-    with contextlib.suppress(FileNotFoundError), (attempt / states.FILE).open("rb") as log:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as log:
         if log.readline().strip() != states.HEADER.encode():
             return [Read(0, -1, 0, "unknown", states.FILE)]
         for line in log:

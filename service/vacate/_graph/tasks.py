@@ -100,7 +100,9 @@ class Tasks:
         return Task(
             request.folder.name,
             note,
-            functools.partial(self._with_checkpoint, key, request, functools.partial(_compute, spec, destination)),
+            functools.partial(
+                self._with_checkpoint, spec, key, request, functools.partial(_compute, spec, destination)
+            ),
         )
 
     def _prepare_map(self, step: Step) -> Task:
@@ -132,14 +134,21 @@ class Tasks:
             self._shelved if self._resume and step.node not in self._discarded else None,
             self._inheritance.streams,
         )
-        work = functools.partial(self._with_checkpoint, key, request, functools.partial(task.run, items))
+        work = functools.partial(self._with_checkpoint, spec, key, request, functools.partial(task.run, items))
         return Task(request.folder.name, note, work)
 
     def _with_checkpoint(
-        self, key: Key, request: Request, work: Callable[[Request, RunContext], Outcome], context: RunContext
+        self,
+        spec: StageSpec,
+        key: Key,
+        request: Request,
+        work: Callable[[Request, RunContext], Outcome],
+        context: RunContext,
     ) -> Outcome:
         checkpoint, finished = Checkpoint(self._workspace, None if key.doubt else key.id, resume=self._resume), False
         try:
+            if reason := reads.take_over(checkpoint, request.folder, spec.options.environment()):
+                log.warning("vacate: %s starts without its checkpoint, since %s", spec.who, reason)
             outcome = work(
                 dataclasses.replace(request, checkpoint=checkpoint.folder, keep_open=(checkpoint.lock.fd,)), context
             )
@@ -184,11 +193,10 @@ class Tasks:
             if manifest := self._workspace.read(self._workspace.manifest_path(shelf, key.id), Manifest):
                 self._run.claim([manifest.attempt, *key.refers])
                 spec = as_published(step.call.spec) if shelf == "published" else step.call.spec
+                log_path = self._workspace.folder(manifest.attempt) / states.FILE
                 if not self._workspace.is_whole(manifest):
                     reason = "its stored outputs are missing, changed or moved"
-                elif changed := reads.Changes(
-                    self._workspace.folder(manifest.attempt), spec.options.environment()
-                ).reason:
+                elif changed := reads.Changes(log_path, spec.options.environment()).reason:
                     reason = changed
                 elif not can_be_judged(exit_in(manifest), spec.options, self.driver):
                     reason = "its release was never verified, and cannot be now"
@@ -231,6 +239,8 @@ class Tasks:
 
 def _compute(spec: StageSpec, destination: WorkspaceDestination, request: Request, context: RunContext) -> Outcome:
     outcome = retry_loop.run_once(spec, request, destination, context)
+    with contextlib.suppress(OSError):
+        reads.settle(request.folder, destination.env)  # for its checkpoint's sake, if it has failed
     if outcome.report.status in (Status.FAILED, Status.SKIPPED):  # only the files that it wrote can be of use
         with contextlib.suppress(OSError):
             for name in (VALUE_FILE, REFERS_FILE, states.FILE):

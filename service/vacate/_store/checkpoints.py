@@ -28,12 +28,17 @@ class Checkpoint:
             else:  # another run is computing the same node
                 self.folder, key = self.folder.with_name(uuid.uuid4().hex), None
         self.lock, self._resumable = lock, key is not None
+        self.reads = self.folder.with_suffix(".reads")  # the log of the attempt that last had it
         if not resume:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self.clear()
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.reads.unlink(missing_ok=True)
 
     def close(self, *, finished: bool) -> None:
-        if finished or not self._resumable:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if finished or not (self._resumable and self.folder.exists()):
+            self.clear()
         self.folder.with_suffix(".lock").unlink(missing_ok=True)
         self.lock.close()
 

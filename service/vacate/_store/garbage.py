@@ -52,6 +52,8 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
     if not dry_run:
         for folder in (*doomed, *stale, *leftovers):
             shutil.rmtree(folder, ignore_errors=True)
+        for folder in stale:
+            folder.with_suffix(".reads").unlink(missing_ok=True)
     return garbage
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import reach
-from ..inheritance import generators, settings
+from ..inheritance import generators, placing, settings
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
@@ -24,8 +24,8 @@ class Jobs:
         self.history: list[Job] = []  # the one whose value is kept, if there is one, and the current one
         self.is_repeatable = True  # no other job can have changed the kept value for this one
         self.generator_states: dict[int, bytes] = {}  # as the last job has left them
+        self.placer = placing.Placer()
         self._heir = settings.Heir()
-        self._placed: set[tuple[Any, ...]] = set()  # modules' data is set once, and the stage's own from then on
         self._kept: Any = None
         self._kept_generators: frozenset[int] = frozenset()
         self._has_called = False  # the kept value, or one of its methods
@@ -50,16 +50,15 @@ class Jobs:
 
     def mentions(self, name: str) -> bool:
         """Whether the kept value's code does."""
-        return name in reach.Reached([self._kept]).names
+        reached = reach.Reached([self._kept])
+        return name in reached.names or name in reached.texts
 
     def load(self, job: Job) -> values.Loaded:
         """Open its request, and make this process like the caller's."""
         self._heir.before_loading(job.inherited)
         loaded = values.load_request(job.request)
         if loaded.data:
-            places = [place for place in loaded.data.places if place[:2] not in self._placed]
-            self._placed.update(place[:2] for place in places)
-            loaded.data._replace(places=places).apply()
+            self.placer.apply(loaded.data)
         self._heir.after_loading(undo_imports=len(self.history) <= 1)
         generators.start_copies(job.inherited.generators)
         return loaded

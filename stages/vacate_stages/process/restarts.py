@@ -8,6 +8,7 @@ import tempfile
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
+from ..inheritance.placing import Placer
 from ..messages import Failure, Job
 from .jobs import Jobs
 
@@ -20,6 +21,7 @@ class _Offer(NamedTuple):
     path: list[str]
     jobs: list[Job]  # the one that loaded the worker, if there was one, and the current one
     is_repeatable: bool
+    as_imported: set[Any]  # modules' data that the caller has not changed, which may differ by rank
 
 
 class Restarts:
@@ -36,7 +38,7 @@ class Restarts:
         history = self._jobs.history
         if not history or (self._written and self._written[0] is history[-1]):
             return
-        offer = pickle.dumps(_Offer(sys.path, history, self._jobs.is_repeatable))
+        offer = pickle.dumps(_Offer(sys.path, history, self._jobs.is_repeatable, self._jobs.placer.as_imported))
         # A new file under the old number, since an earlier job's child may still be reading.
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
             if os.path.samestat(os.fstat(self._fd), self._status):  # or else the stage has closed it
@@ -88,6 +90,7 @@ def run_the_job() -> None:
         file.write(_MARK)
     sys.path[:] = offer.path
     jobs = Jobs(lambda: None)
+    jobs.placer = Placer(offer.as_imported)
     for job in offer.jobs:
         if isinstance(
             failure := jobs.run(job if job.result_to == "worker" else job._replace(result_to="nobody")), Failure
@@ -100,7 +103,8 @@ def definitions() -> dict[str, Any]:
     main = vars(sys.modules["__main__"])
     before, jobs = set(main), Jobs(lambda: None)
     with contextlib.suppress(KeyError, OSError, EOFError):  # it has an environment of its own, or the worker is gone
-        for job in _read().jobs:
+        jobs.placer = Placer((offer := _read()).as_imported)
+        for job in offer.jobs:
             if isinstance(job.request, bytes) or os.path.exists(job.request):  # or else that job is over
                 jobs.load(job._replace(inherited=job.inherited._replace(seeds={}, generators={})))
     return {name: one for name, one in main.items() if name not in before}

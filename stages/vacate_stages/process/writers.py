@@ -17,6 +17,7 @@ from . import restarts
 from .threads import QUIET_SECONDS
 
 PATIENCE_SECONDS = 10.0
+_DATA_LOADER = "pt_data_worker"  # PyTorch's forks, which have merely inherited our files
 _POLL_SECONDS = 0.02
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")  # they wait for our end
 
@@ -32,6 +33,7 @@ def children(folder: str) -> list[Process]:
     One that is running the stage's own job, as a trainer's further rank does, counts too.
     """
     others = (one for one in processes.descendants(os.getppid()) if one.alive and one.pid != os.getpid())
+    others = (one for one in others if one.name != _DATA_LOADER)
     return [one for one in others if one.pid not in _idle_pool_workers() and _uses(one.pid, folder)]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import reach
 from ..inheritance import generators
-from ..inheritance.module_data import Place
+from ..inheritance.placing import Place
 from ..preload import libraries
 from .pickling import RequestPickler
 

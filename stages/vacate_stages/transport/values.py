@@ -27,6 +27,7 @@ from typing import IO, Any, NamedTuple
 
 from .. import reach
 from ..inheritance import module_data
+from ..inheritance.placing import ModuleData
 from ..preload import needs
 from . import classes, mappings, pickle_errors, pickling
 from .pickle_errors import Outside, TransportError
@@ -199,7 +200,7 @@ def unwritable_result(error: Exception, what: str, value: Any, path: Path) -> Tr
 class Written(NamedTuple):
     request: bytes | str  # inline, or its path
     pickler: pickling.RequestPickler
-    data: module_data.ModuleData
+    data: ModuleData
 
     def libraries(self, function: Any) -> frozenset[str] | None:
         """What `needs.needed_by` finds in the request."""
@@ -222,7 +223,7 @@ def dump_request(
     """
     data = module_data.NONE
 
-    def reached_data(pickler: pickling.Pickler) -> module_data.ModuleData | None:
+    def reached_data(pickler: pickling.Pickler) -> ModuleData | None:
         nonlocal data
         if roots := [*code, *pickler.definitions]:
             data = module_data.find(reach.Reached(roots))
@@ -336,7 +337,7 @@ def part_of(value: Any, keys: Sequence[Any], node: str) -> Any:
 class Loaded(NamedTuple):
     call: tuple[Any, Sequence[Any], Mapping[str, Any]]
     setup: Callable[[], object] | None
-    data: module_data.ModuleData | None
+    data: ModuleData | None
     namespaces: list[dict[str, Any]]  # the globals of the functions that came by value
 
 
