@@ -57,6 +57,7 @@ STANDARD = {
         work.log(0), work.draw(), work.predict(1), work.shuffle()
         work.CONFIG["rate"] = work.WEIGHTS["a", "b"] = work.STEPS[0]["scale"] = 5
         work.Class.rate = work.WRAPPED._all["rate"] = 5
+        work.get_settings()["rate"] = 5
         work.REBOUND = {"rate": 7}
         print(stage(work.look)(), stage(work.draw)(), stage(work.draw)())
         # file: work.py
@@ -80,6 +81,7 @@ STANDARD = {
         draw = (lambda own: lambda: own.random())(random.Random(0))
         labels = np.arange(2000)
         rows, _models, _loaded = np.repeat(labels[:, None], 100, 1), {}, False
+        get_settings = functools.cache(lambda: {"rate": 1})
         def shuffle():
             global rows, labels
             rows, labels = rows[::-1].copy(), labels[::-1].copy()
@@ -89,7 +91,7 @@ STANDARD = {
                 _models["a"], _loaded = threading.Lock(), True
             return _models["a"].locked()
         def look(name="rate"):
-            log(1)
+            log(get_settings())
             own = SEEN, CONFIG["batch"] is AUTO, rate(), WEIGHTS["a", "b"], WEIGHTS[0], STEPS[0], REBOUND, DEFAULTS
             return own, getattr(Class, name), bool(ONLY), WRAPPED.rate, predict(1), (rows[:, 0] == labels).all()
     """,

@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import inspect
 import pickle
 import sys
 import threading
@@ -20,7 +21,7 @@ from ..preload import libraries
 from ..transport.pickle_errors import Nowhere
 from ..transport.pickling import is_importable
 from . import generators
-from .placing import InContext, ModuleData, Path, Place, follow
+from .placing import CALL, InContext, ModuleData, Path, Place, follow
 
 LARGE_ARRAY = 1 << 20  # bytes; a value with more in its arrays stays the worker's own
 _FEW = 100  # a container with no more members is judged member by member
@@ -30,6 +31,8 @@ _PLAIN_PACKAGES = frozenset(
     "numpy pandas pyarrow easydict ml_collections omegaconf pydantic pydantic_core pydantic_settings yacs".split()
 )
 _Where = tuple[str, Path]
+_CACHED = type(functools.cache(abs))
+_TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
 
 
@@ -84,6 +87,8 @@ def _split(path: Path, value: Any, known_plain: Collection[int]) -> Iterator[tup
             for at, name in enumerate(value.__code__.co_freevars):
                 if name in (closure := reach.closure_of(value)):
                     todo.append(((*path, "__closure__", (at,), "cell_contents"), closure[name]))
+        elif type(value) is _CACHED and _has_its_one_value(value) and _is_plain(value(), known_plain):
+            yield (*path, CALL), value(), True
         elif _is_code(value):
             continue
         elif type(value) is collections.defaultdict and _is_plain(items := dict(value), known_plain):
@@ -106,6 +111,13 @@ def _is_code(value: Any) -> bool:
     if type(value) in (MethodType, BuiltinMethodType):
         return value.__self__ is None or issubclass(type(value.__self__), _CODE)
     return issubclass(type(value), _CODE) or (callable(value) and "__wrapped__" in reach.vars_of(value))
+
+
+def _has_its_one_value(cached: Any) -> bool:
+    """As a `get_settings()` under functools.cache does, once it has been called. Another call then runs nothing."""
+    code = getattr(cached.__wrapped__, "__code__", None)
+    takes_nothing = code and not (code.co_argcount or code.co_kwonlyargcount or code.co_flags & _TAKES_ANY)
+    return bool(takes_nothing and cached.cache_info().currsize)
 
 
 def _is_local(factory: Any) -> bool:

@@ -16,6 +16,7 @@ from ..preload import libraries
 from . import generators
 
 Path = tuple[str | tuple[Any], ...]  # attributes, and keys in tuples of one
+CALL = "()"  # as a last step: the value of a cached function, which can only be changed in place
 
 _MOST_MERGED = 1000  # a larger container gets the caller's members without a look at its own
 
@@ -111,7 +112,10 @@ _MISSING = object()
 
 def follow(start: Any, path: Path, *default: Any) -> Any:
     for step in path:
-        start = start[step[0]] if isinstance(step, tuple) else getattr(start, step, *default)
+        if isinstance(step, tuple):
+            start = start[step[0]]
+        else:
+            start = start() if step == CALL else getattr(start, step, *default)
     return start
 
 
@@ -131,7 +135,7 @@ def _put(place: Place) -> None:
         owner[last[0]] = value
     elif isinstance(owner, ModuleType | type | FunctionType | CellType | threading.local):
         setattr(owner, last, value)
-    else:
+    elif last != CALL:
         object.__setattr__(owner, last, value)  # a frozen record too
 
 
