@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import json
 import os
 import random
 import shutil
@@ -102,6 +103,14 @@ def test_so_is_a_file_that_it_looked_for(count):
     assert [resumed(node), resumed(node)] == [("succeeded", 0), ("reused", 0)]
     write("data/in.csv", "1")
     sqlite3.connect("data/in.db").execute("create table t (a)").connection.close()
+    assert resumed(node) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize("look", [lambda: os.listdir("inbox"), lambda: glob.glob("inbox/*")])
+def test_so_is_a_file_that_arrives_in_a_folder_which_the_stage_has_made(look):
+    node = vacate.stage(lambda: os.makedirs("inbox", exist_ok=True) or len(look())).bind()
+    assert [resumed(node), resumed(node)] == [("succeeded", 0), ("reused", 0)]
+    write("inbox/new", "1")
     assert resumed(node) == ("succeeded", 1)
 
 
@@ -223,6 +232,15 @@ def test_a_stored_value_that_no_longer_loads_is_computed_again(use):
     assert {one.status for one in vacate.run(graph("2"), resume=True, on_event=events.append).reports} == {"succeeded"}
     assert {one.status for one in vacate.run(graph("2"), resume=True).reports} == {"reused"}
     assert len(notes("downloads")) == 2 and "failed" not in [event.kind for event in events]
+
+
+def test_the_command_then_reports_that_node_once():
+    write("pipeline.py", "import vacate, test_resume_reads\npipeline = vacate.stage(test_resume_reads.download).bind()")
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), os.environ["PYTHONPATH"]])}
+    assert cli("run", "pipeline.py", env=env).returncode == 0
+    shutil.rmtree(*glob.glob("hub*"))
+    reports = json.loads(cli("run", "pipeline.py", "--resume", "--json", env=env).stdout)["reports"]
+    assert [one["status"] for one in reports] == ["succeeded"]
 
 
 PIPELINE = """

@@ -16,7 +16,7 @@ class Progress:
     """Call `close` in the end."""
 
     def __init__(self) -> None:
-        self.reports: list[Report] = []
+        self.reports: dict[int, Report] = {}  # by node; one that is computed after all replaces its report
         self._began = time.time()
         self._quiet_until: dict[int, float] = {}
         self._bars = _Bars()
@@ -26,7 +26,7 @@ class Progress:
 
     def show(self, event: Event) -> None:
         if event.report:
-            self.reports.append(event.report)
+            self.reports[event.index] = event.report
             self._bars.remove(event.index)
         last_item = event.done is not None and event.done == event.total
         if event.done is not None and sys.stderr.isatty():

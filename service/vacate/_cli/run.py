@@ -80,9 +80,9 @@ def command(
             unusable = isinstance(error, WorkspaceError) and not progress.reports
             code = terminal.BAD_USAGE if unusable else terminal.exit_code(error)
     if as_json:
-        print(json.dumps({"format": FORMAT, "reports": [report.to_dict() for report in progress.reports]}))
+        print(json.dumps({"format": FORMAT, "reports": [report.to_dict() for report in progress.reports.values()]}))
     elif progress.reports:
-        _summarise(progress.reports, journals[0], value)
+        _summarise(list(progress.reports.values()), journals[0], value)
     raise SystemExit(code)
 
 

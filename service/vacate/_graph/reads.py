@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -120,7 +121,10 @@ def _inputs_among(lines: Sequence[Read]) -> list[Read]:
         if one.kind not in states.STATES:
             return one.kind not in ("wrote", "made")
         path = _absolute(one.name)
-        is_own = path in written or bool(made and not made.isdisjoint(_with_parents(path)))
+        if one.kind in ("listing", "glob"):  # others may put files into a folder that the stage has made
+            folder = path if one.kind == "listing" else os.path.dirname(re.split(r"[*?[]", path)[0])
+            return made.isdisjoint(_with_parents(os.path.dirname(folder)))
+        is_own = path in written or bool(made and one.state and not made.isdisjoint(_with_parents(path)))
         return not (is_own or (one.kind == "name" and path in entered))
 
     return list(filter(is_input, lines))

@@ -114,5 +114,5 @@ def entries_of(workspace: Workspace, folder: Path) -> tuple[list[Entry], int]:
     """A run's entries, and the number of damaged lines, such as a killed run can leave."""
     path = folder / _REPORTS_FILE
     lines = [workspace.parse(text, path, _Line) for text in (path.read_bytes().splitlines() if path.exists() else ())]
-    found = [one.as_entry() for one in lines if one]
-    return found, len(lines) - len(found)
+    latest = {one.index: one.as_entry() for one in lines if one}  # a reused node may be computed after all
+    return list(latest.values()), lines.count(None)

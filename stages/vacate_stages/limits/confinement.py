@@ -46,11 +46,12 @@ def install() -> None:
     ours = [uuid for uuid in os.environ[DEVICES].split(",") if uuid]
 
     order = os.environ.get(_ORDER) if any(map(str.isdecimal, ours)) else None  # indices hold in one order only
+    capped = FRAMEWORKS if CAPS in os.environ else ()
 
     def assign(environ: "os._Environ[str]", name: str, value: str) -> None:
         value = order if name == _ORDER and order else value
         plain.__setitem__(environ, name, confine(value, ours) if name == _VARIABLE and type(value) is str else value)
-        for framework in FRAMEWORKS if CAPS in environ else ():
+        for framework in capped:
             framework.mind_variable(environ, name)
 
     def remove(environ: "os._Environ[str]", name: str) -> None:

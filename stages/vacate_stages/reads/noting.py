@@ -63,7 +63,7 @@ class Noter:
 
     def begin_job(self, watching: Watching) -> None:
         self._watching, self._noted, self._may_write = watching, {}, set()
-        os.environ[VARIABLE] = json.dumps(watching._replace(names=()))
+        os.environ[VARIABLE] = json.dumps(watching[:4])
         with self._not_listening():
             for name in watching.names:
                 self._names[self._absolute(name)] = state = states.of_name(self._absolute(name))
@@ -126,7 +126,9 @@ class Noter:
 
     def _read(self, frame: FrameType | None, kind: str, given: Any, *, may_write: bool = False) -> None:
         path, cwd = os.path.abspath(text := os.fsdecode(given)), self._watching.cwd
-        if bystanders.is_never_input(path, self._workspace) or path in self._written:
+        if "://" in text or bystanders.is_never_input(path, self._workspace):  # an address may hold a password
+            return
+        if kind == "file" and path in self._written:
             return
         stack = _stack(frame)
         within_libraries = stack[: next((at for at, one in enumerate(stack) if _is_users(one)), None)]
