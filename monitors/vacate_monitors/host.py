@@ -36,7 +36,9 @@ class HostWatch:
         if self._start is None or not sizes:
             return
         forks = [process for process in sizes if process.forked and process.pid != self._worker]
-        self._measure_forks(forks, at_most=sum(now for now, _ in sizes.values()) - self._start)
+        # For an instant before its exec, a new subprocess shares all its parent's memory, which would pass for its own.
+        lasting = [process for process in forks if (process.pid, process.started) in self._first_seen]
+        self._measure_forks(lasting, at_most=sum(now for now, _ in sizes.values()) - self._start)
         own, spikes = [], []
         for process, (now, highest) in sizes.items():
             if process in forks:  # most of its resident pages are its parent's, and are counted there

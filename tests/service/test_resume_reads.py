@@ -60,7 +60,8 @@ def test_a_file_that_a_stage_reads_is_an_input(reader, caplog):
     write("data/in.txt", "1\n" if "in C" in reader else "1")
     assert [resumed(node), resumed(node)] == [("succeeded", "1"), ("reused", "1")]
     write("unrelated.txt", "new")
-    assert resumed(node) == ("reused", "1")
+    with tempfile.NamedTemporaryFile(dir=os.environ.get("TMPDIR", "/tmp")):
+        assert resumed(node) == ("reused", "1")
     write("data/in.txt", "2\n" if "in C" in reader else "2")
     assert resumed(node) == ("succeeded", "2") and "which it read, changed" in caplog.text
 

@@ -135,6 +135,8 @@ class Noter:
         if any(map(_is_loading_code, within_libraries)):
             return
         packages = {_module_of(one).partition(".")[0] for one in within_libraries}
+        if not packages.isdisjoint(("vacate", "vacate_monitors")) and len(within_libraries) < len(stack):
+            return  # the housekeeping of a nested stage
         is_by_user = len(within_libraries) < len(stack) and packages <= sys.stdlib_module_names
         if not is_by_user and (bystanders.is_a_librarys_own(path, cwd) or (kind == "listing" and text in sys.path)):
             return
