@@ -130,5 +130,5 @@ $(VENV)-newest/ready: $(VENV)/ready
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
 	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest \
-		sentence-transformers gin-config keras lightning mlflow-skinny optuna wandb
+		sentence-transformers gin-config keras lightning mlflow-skinny optuna pandas wandb
 	touch $@
