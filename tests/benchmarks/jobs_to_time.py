@@ -210,6 +210,44 @@ def shards(budget, largest="3GiB"):
     return time.perf_counter() - began, sum(bool(report.gpu_budgets_outgrown) for report in reports)
 
 
+def syncing():
+    """For each piece of work: its time, and how much of that was spent in syncing to disk."""
+    import numpy as np
+
+    import vacate
+    from vacate._store import syncing
+
+    spent, times = [], {}
+
+    def timing(function):
+        def timed(path):
+            began = time.perf_counter()
+            function(path)
+            spent.append(time.perf_counter() - began)
+
+        return timed
+
+    def write(count, size):
+        for number in range(count):
+            (vacate.output_dir() / str(number)).write_bytes(bytes(size))
+
+    syncing.sync, syncing._sync_file_system = timing(syncing.sync), timing(syncing._sync_file_system)
+    nothing, publish = vacate.stage(abs), vacate.stage(write, publish_to="published")
+    for name, run in {
+        "100 empty nodes": lambda: vacate.run([nothing.bind(number) for number in range(100)], max_workers=1),
+        "a map of 100,000 items in a graph": lambda: vacate.run(nothing.map.bind(range(100_000))),
+        "a node's result of 1 GiB": lambda: vacate.run(vacate.stage(np.ones).bind(1 << 27)),
+        "publish_to with 256 MiB": lambda: publish(1, 256 << 20),
+        "publish_to with 10,000 small files": lambda: publish(10_000, 100),
+    }.items():
+        os.sync()
+        spent.clear()
+        began = time.perf_counter()
+        run()
+        times[name] = time.perf_counter() - began, sum(spent)
+    return times
+
+
 if __name__ == "__main__":
     answer = globals()[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(answer), flush=True)

@@ -182,6 +182,12 @@ def arguments():
         print(f"  {name}: {in_graph:.2f} s, against {direct:.2f} s for a direct call: {in_graph / direct:.2f} x")
 
 
+def syncing():
+    print("\nSyncing to disk")
+    for name, (whole, part) in job("syncing")[0].items():
+        print(f"  {name}: {part:.2f} s of {whole:.2f} s ({part / whole:.0%})")
+
+
 def real_model():
     program, times = [os.environ["MODEL_PYTHON"], HERE / "loading_once.py"], {}
     job("real_model", "loop", program=program)  # downloads it
@@ -275,7 +281,7 @@ def faults():
 
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
-SECTIONS += [flights, streaming, beam, inference, coordinator, arguments]
+SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing]
 SECTIONS += [real_model, trivial_map, round_trips, give_way, budgets, faults]
 
 if __name__ == "__main__":
