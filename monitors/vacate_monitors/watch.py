@@ -60,6 +60,7 @@ class DeviceWatch:
     def __init__(self, driver: Driver, uuid: str, account: Account) -> None:
         self.uuid, self.account = uuid, account
         self.device: Device | None = None  # None if this goes on from a stored baseline
+        self.first_entries = frozenset(account.entries.sizes)
         self.used = Series()  # the whole device's
         self.recorder: Recorder | None = None
         self.siblings_entries: set[int] = set()  # for the next sample

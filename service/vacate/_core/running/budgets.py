@@ -1,15 +1,17 @@
 """Keep a stage's peak on each GPU, and say when it has passed its budget. Memory that may be another's never has."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from vacate_monitors.samples import TOLERANCE, Count
+from vacate_monitors.views import View
 from vacate_monitors.watch import DeviceWatch
 
 from ..._leases.lease import Siblings
 
 _SECONDS_FOR_AN_ENTRY = 0.5  # by which a process's entry may come after its context, or leave before it
+_SECONDS_FOR_A_DEATH = 2.0
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,29 @@ class Breach:
     basis: str = ""  # how the peak is known, if not from the driver's list
 
 
+class _Arrivals:
+    """The entries that came into a device's list about when the stage's own did."""
+
+    def __init__(self) -> None:
+        self.largest: dict[int, int] = {}
+        self.beside_a_sibling = False
+        self._last_seen: dict[int, float] = {}
+        self._first_at: float | None = None
+
+    def note(self, sizes: Mapping[int, int | None], candidates: set[int], earlier: Collection[int]) -> None:
+        now = time.monotonic()
+        self._first_at = now if self._first_at is None and candidates else self._first_at
+        is_early = self._first_at is not None and now - self._first_at <= _SECONDS_FOR_AN_ENTRY
+        for entry, size in sizes.items():
+            if entry in self.largest or entry in candidates or (is_early and entry not in earlier):
+                self.largest[entry], self._last_seen[entry] = max(self.largest.get(entry, 0), size or 0), now
+
+    def has_one_within(self, budget: int) -> bool:
+        """One that is still there, or has only just left."""
+        recent = (one for one, at in self._last_seen.items() if time.monotonic() - at <= _SECONDS_FOR_A_DEATH)
+        return any(self.largest[one] <= budget for one in recent)
+
+
 class GpuBudgets:
     def __init__(self, budgets: Mapping[str, int], siblings: Siblings, devices: int) -> None:
         self._budgets, self._siblings = budgets, siblings
@@ -29,6 +54,7 @@ class GpuBudgets:
         self._trusts_candidates = devices == 1
         self._peaks: dict[str, int] = {}  # the most that it has held for certain, without managed memory
         self._over_since: dict[str, float] = {}
+        self._arrivals: dict[str, _Arrivals] = {}
         self._most_processes: dict[str, int] = {}
         self._shared: set[str] = set()  # devices whose rise may be partly a sibling's
 
@@ -45,6 +71,8 @@ class GpuBudgets:
             use, basis = count.size, "by its own count"
         if (account.rise or count) and uuid not in self._shared and self._siblings.on([uuid]) != []:
             self._shared.add(uuid)  # unknown is not none
+        if self._may_be_a_siblings(watch, use):
+            use = 0
         peak = self._peaks[uuid] = max(self._peaks.get(uuid, 0), use)
         processes = len(entries.likely_ours()) or len(account.unsized.running)
         self._most_processes[uuid] = max(self._most_processes.get(uuid, 0), processes)
@@ -60,6 +88,17 @@ class GpuBudgets:
             return least
         now = time.monotonic()
         return least if now - self._over_since.setdefault(watch.uuid, now) >= _SECONDS_FOR_AN_ENTRY else 0
+
+    def _may_be_a_siblings(self, watch: DeviceWatch, use: int) -> bool:
+        """With the host's PIDs, siblings that start and end together can be taken for each other."""
+        entries, budget = watch.account.entries, self._budgets.get(watch.uuid)
+        if not budget or entries.listed or entries.view is View.OWN:
+            return False
+        arrivals = self._arrivals.setdefault(watch.uuid, _Arrivals())
+        arrivals.note(entries.sizes, set(entries.candidates), watch.first_entries)
+        if len(arrivals.largest) > 1 and not arrivals.beside_a_sibling:
+            arrivals.beside_a_sibling = self._siblings.on([watch.uuid]) != []
+        return use > budget and arrivals.beside_a_sibling and arrivals.has_one_within(budget)
 
     @staticmethod
     def _is_ours_alone(watch: DeviceWatch) -> bool:
