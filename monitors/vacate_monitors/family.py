@@ -33,7 +33,9 @@ class Family:
         self.had_children = False
         self.worker_is_done = False
         self._dead_pages = self._pages_reaped_by_root()
-        self._pages_seen = {one.pid: one.faults for one in self.alive}
+        self._pages_seen = {one.pid: one.faults for one in self.alive}  # those that cannot hide the start of CUDA
+        self._unread = {worker}  # which may have loaded CUDA since their mappings were last read
+        self._gone_quiet: set[int] = set()  # which have touched enough pages for that, but not just now
         self._late_forks: set[int] = set()
         self._exiting: set[int] = set()
         self._exiting_unseen = False
@@ -46,8 +48,7 @@ class Family:
         ended = before.keys() - {one.pid for one in self.alive}
         # The kernel adds a dead process's page faults to its parent's, so even one that was never seen shows.
         touched = self._dead_pages - pages - sum(self._pages_seen.get(pid, 0) for pid in ended)
-        # What this scan shows may have happened after the devices were last read, so it counts from the next on.
-        self._pages_seen = {pid: one.faults for pid, one in before.items()}
+        self._note_pages_seen(before)
         had_cuda = ended & (self.cuda.keys() - ({self.worker} if self.worker_is_done else set()))
         uncounted = touched < 0 or any(not before[pid].faults for pid in ended)  # as under gVisor
         unseen = bool(had_cuda) or touched > FEWEST_PAGES_FOR_CUDA or (uncounted and not self._is_quiet(ended))
@@ -60,6 +61,14 @@ class Family:
         self._note_late_forks(before)
         self.cuda = {pid: use for pid, use in self.cuda.items() if pid not in ended}
         return endings
+
+    def _note_pages_seen(self, before: dict[int, Process]) -> None:
+        # What this scan shows may have happened after the devices were last read, so it counts from the next on.
+        seen = {pid: self._pages_seen.get(pid, 0) if pid in self._unread else one.faults for pid, one in before.items()}
+        pages = {one.pid: one.faults for one in self.alive if one.pid in before}
+        quiet = (pid for pid in pages if pages[pid] - before[pid].faults <= FEWEST_PAGES_FOR_CUDA)
+        self._pages_seen = seen
+        self._gone_quiet = {pid for pid in quiet if pages[pid] - seen[pid] > FEWEST_PAGES_FOR_CUDA}
 
     def note_last_look(self) -> None:
         """The worker has run its last job, and has been looked at since."""
@@ -95,10 +104,15 @@ class Family:
             one.pid for one in forks if one.pid in self._late_forks or (one.pid not in before and one.parent in parents)
         }
 
-    def read_mappings(self) -> bool:
-        """This is slow, so it is for when a device's reading has changed. True if it has found anything new."""
-        before = self.cuda
-        uses = ((one.pid, processes.cuda_use(one.pid)) for one in self.alive if one.pid not in self._late_forks)
+    def read_mappings(self, *, of_all: bool) -> bool:
+        """Call it before each scan. True if it has found anything new.
+
+        It is slow, so `of_all` is for when a device's reading has changed.
+        """
+        before, able = self.cuda, {one.pid for one in self.alive} - self._late_forks
+        unknown = able - before.keys()
+        chosen = able if of_all else unknown & self._gone_quiet
+        self._unread = unknown - chosen
         # One that has only just begun to exit has no mappings left, and the next scan finds it gone.
-        self.cuda = before | {pid: use for pid, use in uses if use}
+        self.cuda = before | {pid: use for pid in chosen if (use := processes.cuda_use(pid))}
         return self.cuda != before

@@ -65,7 +65,7 @@ class Sampler:
         for _ in range(_MOST_PASSES):
             stale |= any([watch.read() for watch in (*self.given, *others)])  # noqa: C419 - each must be read
             pids = {one.pid for one in family.alive}
-            moved = stale and family.read_mappings()
+            moved = family.read_mappings(of_all=stale)
             latest = family.scan()
             born = any(one.pid not in pids for one in family.alive)
             endings, changed = endings.and_then(latest), changed or stale

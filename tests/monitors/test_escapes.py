@@ -97,6 +97,28 @@ def test_a_child_that_takes_memory_between_the_look_at_the_tree_and_the_reading_
         vacate.stage(lambda: os.system("true") or work(), gpus=1, release_timeout=0.1)()
 
 
+def test_a_child_that_pauses_between_starting_cuda_and_getting_its_memory_is_noticed(two, gate, monkeypatch, samples):
+    def work():
+        python_child("open('ready', 'w').close(); open('go'); os._exit(0)").wait()
+        gate.pass_through()
+
+    def read_after_the_childs_end(watch, real=DeviceWatch.read):
+        return real(watch) if gate.arrived else False
+
+    os.mkfifo("go")
+    two.set(hold_release=1)
+    monkeypatch.setattr(DeviceWatch, "read", read_after_the_childs_end)
+    call = in_background(vacate.stage(work, gpus=1, release_timeout=0.1))
+    wait_for(lambda: os.path.exists("ready"))
+    for _ in range(4):
+        samples.wait_for_two_more()
+    write("go", "")
+    gate.news()
+    gate.open()
+    with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
+        call.result()
+
+
 def test_the_call_waits_for_that_memory_and_says_that_no_lease_covered_it(two):
     two.set(release_lag_ms=300)
     with pytest.warns(RuntimeWarning, match="used GPU 1, which it was not given"):
