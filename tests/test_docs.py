@@ -35,12 +35,14 @@ PARAMETERS = {
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
     "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label",
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args "
-    "fill types encoding storage_options",
+    "fill types encoding storage_options skip_rows skip_footer split split_by output",
 }
 COMMANDS = {
     "run": "--workspace --resume --max-workers --keep-going --json --on-unreleased --release-timeout",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
     "--env --name --gpu-ids --publish-to",
+    "transform": "--output --publish-to --split --split-by --also --fill --types --columns --separator --encoding "
+    "--skip-rows --skip-footer --batch-size --workers --gpus --gpu-memory --workspace --resume",
     "status": "--watch --json",
     "report": "--workspace --output",
     "serve": "--host --port",
@@ -88,6 +90,11 @@ def test_the_simulated_demo_shows_the_failure_and_its_cure_and_no_noise(gpu):
     done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
     assert re.search(r"(?s)ran out of GPU memory.*Preprocessing is released.*got its 4 GiB", done.stdout), done.stderr
     assert done.stderr == ""
+
+
+def test_trees_learn_from_the_transformed_flights():
+    printed = cli("run", ROOT / "docs/examples/boosted_flights.py").stdout
+    assert re.search(r"'accuracy': 0\.8[89].*\['UA', 'B6', 'EV'\]", printed), printed
 
 
 def test_the_make_recipe_marks_only_a_released_step(gpu):

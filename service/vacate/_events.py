@@ -35,7 +35,7 @@ class Event:
     report: Report | None = None
     index: int = 0  # tells apart the nodes of one run that share a stage's name
     time: float = field(default_factory=time.time)
-    done: int | None = None  # of a map's items, in its progress events
+    done: int | None = None  # of a map's items or Transform's rows, in their progress events
     total: int | None = None  # None for as long as their number is unknown
     label: str | None = None  # as in a report
 

@@ -210,6 +210,8 @@ class Importing:
 @dataclass(frozen=True)
 class Progress:
     text: str
+    done: int | None = None
+    total: int | None = None
 
 
 @dataclass(frozen=True)

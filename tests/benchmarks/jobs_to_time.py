@@ -33,10 +33,10 @@ def prepare_flights():
         pd.read_csv(SPLITS[name]).to_parquet(f"{name}.parquet")
 
 
-def flights_with_vacate(suffix="csv"):
+def flights_with_vacate(suffix="csv", output="tfrecord"):
     import vacate
 
-    return vacate.tft.transform(preprocessing_fn, {name: f"{name}.{suffix}" for name in SPLITS}).rows
+    return vacate.tft.transform(preprocessing_fn, {name: f"{name}.{suffix}" for name in SPLITS}, output=output).rows
 
 
 def flights_by_hand():
@@ -95,10 +95,10 @@ def write_formats(rows):
             writer.write(record)
 
 
-def streaming(suffix):
+def streaming(suffix, output):
     import vacate
 
-    report = vacate.tft.transform.with_report(two_passes, f"rows.{suffix}").report
+    report = vacate.tft.transform.with_report(two_passes, f"rows.{suffix}", output=output).report
     return report.seconds.run, report.host_peak_bytes
 
 

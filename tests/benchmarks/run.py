@@ -1,6 +1,7 @@
 """`make bench`: vacate beside its peers, interleaved in one run. Name sections to run only those."""
 
 import contextlib
+import itertools
 import json
 import os
 import platform
@@ -135,11 +136,15 @@ def monitoring():
 
 def flights():
     job("prepare_flights")
-    times = {"vacate": [], "vacate, from Parquet": [], "TFXIO by hand": []}
-    for _ in range(3):
-        times["vacate"].append(job("flights_with_vacate")[1])
-        times["vacate, from Parquet"].append(job("flights_with_vacate", "parquet")[1])
-        times["TFXIO by hand"].append(job("flights_by_hand")[1])
+    ways = {
+        "vacate, CSV to Parquet": ("flights_with_vacate", "csv", "parquet"),
+        "vacate, Parquet to Parquet": ("flights_with_vacate", "parquet", "parquet"),
+        "vacate, CSV to TFRecords": ("flights_with_vacate",),
+        "TFXIO by hand": ("flights_by_hand",),
+    }
+    times = {name: [] for name in ways}
+    for _, name in itertools.product(range(3), ways):
+        times[name].append(job(*ways[name])[1])
     show("The flights job, imports included", times)
 
 
@@ -148,7 +153,7 @@ def streaming():
     for rows in (200_000, 2_000_000):
         job("write_formats", rows)
         for suffix in ("csv", "parquet", "jsonl", "tfrecord"):
-            seconds, peak = job("streaming", suffix)[0]
+            seconds, peak = job("streaming", suffix, "parquet" if suffix == "parquet" else "tfrecord")[0]
             print(f"  {rows:9,} rows of {suffix}: {seconds:.1f} s, {peak >> 20} MiB", flush=True)
 
 

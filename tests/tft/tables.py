@@ -13,9 +13,8 @@ def read(inputs, spec=lambda tf: None, columns=None, separator=None, *, using=di
 
     from vacate.tft import _job, _steps
 
-    settings = [more.pop(name, None) for name in ("fill", "types", "encoding", "storage_options")]
     inputs = inputs() if callable(inputs) else inputs
-    request = _request.checked(using, inputs, spec(tf), columns, separator, None, 1, (), *settings, **more)
+    request = _request.checked(using, inputs, feature_spec=spec(tf), columns=columns, separator=separator, **more)
     reading = _job._Job(request, vacate.output_dir())._reading
     found = {column.name: [] for column in reading.layout.columns if not column.blank}
     reader = _steps.ReadChunk(reading.layout.columns, 1000, "/dev/null")
@@ -26,6 +25,19 @@ def read(inputs, spec=lambda tf: None, columns=None, separator=None, *, using=di
                 for row in batch[name].to_pylist()
             ]
             cells += [row[0] if len(row) == 1 else row for row in rows]
+    return found
+
+
+@vacate.stage(preload=["tensorflow_transform.beam"])
+def ids_by_split(inputs, **more):
+    from vacate.tft import _job
+
+    reading = _job._Job(_request.checked(dict, inputs, **more), vacate.output_dir())._reading
+    found = {
+        split: [int(float(one)) for chunk in chunks for one in chunk.read()["id"].to_pylist()]
+        for split, chunks in reading.chunks.items()
+    }
+    assert reading.rows == {split: len(ids) for split, ids in found.items()}
     return found
 
 

@@ -51,7 +51,8 @@ SAVED_AS = {
     "a title": "Survey of 2026\n\n" + CLEAN,
     "a title from a spreadsheet": "Survey of 2026,,\n,,\n" + CLEAN,
     "no last line end": CLEAN.rstrip("\n"),
-    "Windows-1252 with a total": (CLEAN + "Total,-1991.5,\n").encode("cp1252"),
+    "Windows-1252 with a total below numbers": (CLEAN + "Total,-1991.5,\n").encode("cp1252"),
+    "spaces between thousands": CLEAN.replace("-2e3", "-2 000.0"),
     "Excel's Unicode text": rewritten(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
@@ -65,14 +66,15 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(variant):
     assert repr(read(save(SAVED_AS[variant]))) == repr({name: ROWS[name] for name in sorted(ROWS)})
 
 
-def test_a_zstd_file_reads_like_the_clean_one():
+@pytest.mark.parametrize("codec", ["zstd", "lz4"])
+def test_a_zstd_or_lz4_file_reads_like_the_clean_one(codec):
     @vacate.stage
     def compress(text):
         import pyarrow as pa
 
-        return pa.compress(text.encode(), "zstd", asbytes=True)
+        return pa.compress(text.encode(), codec, asbytes=True)
 
-    assert read(save(compress(CLEAN))) == ROWS
+    assert read(save(compress(CLEAN), "rows.csv.lz4" if codec == "lz4" else "rows")) == ROWS
 
 
 def test_with_no_header_the_names_come_from_columns_and_without_them_it_is_an_error():
@@ -86,12 +88,13 @@ def test_a_first_row_with_gaps_is_no_title_in_a_file_with_no_header():
     assert read(save("bob,\namy,3\nzoe,4\n"), columns=["name", "age"])["name"] == ["bob", "amy", "zoe"]
 
 
-def test_a_type_that_shows_far_down_or_in_another_file_decides_the_column(caplog):
+def test_a_type_that_shows_far_down_or_in_another_file_decides_the_column():
     save("a,b,c,d\n" + "1,2,3,\n" * 100_000 + "1.5,x,3,4\n", "part-1.csv")
     save("a,b,c,d\n1,2,,5\n", "part-2.csv")
-    found = read("part-*.csv")
+    with pytest.raises(ValueError, match=r"part-1.csv, line 100002, column 'b': 'x' is not a plain number"):
+        read("part-*.csv")
+    found = read("part-*.csv", types={"b": "string"})
     assert repr([found[name][0] for name in "abcd"]) == "[1.0, '2', 3.0, 'nan']" and found["a"][-2] == 1.5
-    assert "part-1.csv, line 100002, column 'b': 'x' is not a number" in caplog.text
 
 
 def test_digits_that_a_number_would_lose_stay_text_and_so_does_namibia():
@@ -139,7 +142,7 @@ def test_random_tables_survive_random_dialects(seed):
     with open("rows.csv", "w", newline="", encoding=chance.choice(["utf-8", "utf-8-sig", "latin-1"])) as file:
         dialect = {"delimiter": chance.choice(",;\t|"), "lineterminator": chance.choice(["\n", "\r\n"])}
         csv.writer(file, **dialect).writerows([table, *zip(*table.values(), strict=True)])
-    assert read("rows.csv") == table
+    assert read("rows.csv", encoding=file.encoding) == table
 
 
 @vacate.stage(preload=["tensorflow_transform.beam"])
@@ -183,7 +186,7 @@ def test_a_feature_spec_or_a_schema_chooses_columns_types_and_defaults():
     assert read(save(CLEAN), spec) == {"id": ["1", "2", "3", "4"], "size (m)": [1.5, 0.5, -2000.0, 7.0]}
     assert repr(read("rows.csv", schema)) == "{'id': [1.0, 2.0, 3.0, 4.0]}"
     for name, complaint in {
-        "name": "line 2, column 'name': 'Zoë' is not a number",
+        "name": "line 2, column 'name': 'Zoë' is not a plain number",
         "age": "has no column 'age'",
     }.items():
         with pytest.raises(ValueError, match=complaint):

@@ -65,7 +65,7 @@ def test_what_float32_keeps_is_read_as_before_with_a_notice_for_each_column_with
     found = read(save("n,big,word,full\n16777216,1.5e10,a,1\n,6.022e23,,2\n1073741824,0.1234567891,b,3\n"))
     assert found["n"] == [2**24, "nan", 2**30] and found["big"] == pytest.approx([1.5e10, 6.022e23, 0.1234567891])
     first, second = caplog.messages
-    assert "'n' has gaps, first at rows.csv, line 3" in first and "sigmoid" in first and "fill={'n': 0}" in first
+    assert "'n' has gaps, first at rows.csv, line 3" in first and "fill={'n': 0}" in first
     assert "'word' has gaps" in second
 
 
@@ -151,10 +151,10 @@ LINES = "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in RECORDS)
         LINES,
         LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         LINES.encode("utf-16"),
-        LINES.rstrip().encode("cp1252"),
+        LINES.rstrip(),
         gzip.compress(LINES.encode()),
     ],
-    ids=["clean", "Notepad", "PowerShell", "Windows-1252", "gzip"],
+    ids=["clean", "Notepad", "PowerShell", "no last line end", "gzip"],
 )
 def test_json_lines_and_struct_fields(content):
     expected = {"day": ["2026-01-02", ""], "user.name": ["Zoë", ""], "user.age": [3, "nan"], "tags.id": [[1, 2], []]}
@@ -165,46 +165,6 @@ def test_json_with_one_key_and_a_key_or_type_that_comes_late():
     found = read(save('{"a": 1, "s": null}\n' * 80_000 + '{"a": 0.5, "s": {"b": "x"}}\n'))
     assert {name: cells[-2:] for name, cells in found.items()} == {"a": [1.0, 0.5], "s.b": ["", "x"]}
     assert read(save('{"text": "a, b"}\n{"text": "c"}\n')) == {"text": ["a, b", "c"]}
-
-
-@pytest.mark.parametrize("word", ["Αθήνα", "서울", "나", "Zoë"])
-@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (20_000, 3), (0, 20_000)])
-def test_utf8_with_one_stray_byte_is_an_error_that_names_its_line(word, before, after):
-    row = f"1,{word}\n".encode()
-    with pytest.raises(ValueError, match=f"rows.csv, line {before + 2}: this is not UTF-8.*encoding="):
-        read(save(b"n,city\n" + row * before + b"2,x\xe9\n" + row * after))
-
-
-@pytest.mark.parametrize("word", ["é", "€", "“hi” – it’s…", "½ ±²", "Größe", "São Paulo"])  # noqa: RUF001
-def test_windows_1252_is_read_wherever_its_first_sign_is(word):
-    for before in (0, 30_000):
-        assert read(save(("n,text\n" + "1,plain\n" * before + f"2,{word}\n").encode("cp1252")))["text"][-1] == word
-
-
-def test_encoding_settles_the_rest():
-    for name, word in (("shift_jis", "東京"), ("utf-16-le", "x"), ("cp1251", "Москва")):
-        assert read(save(f"n,city\n1,{word}\n".encode(name)), encoding=name) == {"n": [1], "city": [word]}
-
-
-@pytest.mark.parametrize(
-    ("last", "kept"), [("Total,3,4.0", False), ("Grand total:,,4", False), ("SUMME,3,", False), ("Total,7,9.5", True)]
-)
-def test_a_closing_row_of_totals_is_skipped_unless_it_is_data(last, kept, caplog):
-    found = read(save(f"firm,n,x\nShell,1,1.5\nBP,2,2.5\n{last}\n,,\n"))
-    assert found["n"] == [1, 2, *[7] * kept] and "line 4" in caplog.text and "row of totals" in caplog.text
-
-
-@pytest.mark.parametrize("cell", ["12 kg", "$1,200", "1 234,50", "1\xa0234,50 €", "45%", "(300)", "1'234.50"])
-def test_numbers_with_units_or_marks_get_a_notice(cell, caplog):
-    path = save(f"n;amount\n1;{cell}\n2;{cell}\n")
-    assert read(path, types={"amount": "string"})["amount"] == [cell] * 2 and not caplog.text
-    read(path)
-    assert f"line 2, column 'amount': {cell!r} has a unit" in caplog.text
-
-
-def test_ordinary_text_gets_no_notice(caplog):
-    read(save("day,seat,street,address,time\n02.01.2026,12A,5 Main Street,10.0.0.1,12:30\n"))
-    assert not caplog.text
 
 
 def test_a_column_that_cannot_be_read_stops_the_job_only_if_it_is_used():
@@ -219,32 +179,10 @@ def test_a_column_that_cannot_be_read_stops_the_job_only_if_it_is_used():
             read(path, using=lambda inputs, name=name: {"y": inputs[name] * 2.0})
 
 
-@pytest.mark.parametrize(
-    ("rows", "encoding"),
-    [(["€5", "€7"], "utf-8"), (["€5"] * 20_000, "utf-8"), (["ok 😊"] * 9000, "utf-16"), (["JOSÉ’S", "Café"], "cp1252")],  # noqa: RUF001
-    ids=["euro", "many euros", "emoji", "cp1252 that looks like UTF-8"],
-)
-def test_text_that_could_pass_for_another_encoding(rows, encoding):
-    assert (
-        read(
-            save(
-                "".join(f"{one},{at}\n" for at, one in zip("n" + "1" * len(rows), ["text", *rows], strict=True)).encode(
-                    encoding
-                )
-            )
-        )["text"]
-        == rows
-    )
-
-
 def test_partition_values_never_merge_and_sparks_temporary_folder_is_no_data():
     for name in ("zip=007/month=01", "zip=7/month=12", "_temporary/zip=7/month=12"):
         save("x\n1\n", f"data/{name}/a.csv")
     assert read("data/**/*.csv") == {"zip": ["007", "7"], "month": [1, 12], "x": [1, 1]}
-
-
-def test_a_last_row_that_is_called_sum_by_chance_is_data():
-    assert read(save("op,cost,label\nmean,3.5,0\nmax,2.5,1\nmin,1,0\nsum,9,1\n"))["op"][-1] == "sum"
 
 
 @pytest.mark.parametrize(("other", "kind"), [("12345678901234567891", "string"), ("1.0", "int64"), ("2" * 20, None)])

@@ -1,6 +1,7 @@
 """Outputs of every shape equal plain Transform's, and an exported model gives the trainer's own predictions."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import jobs
 import vacate
+from support import python
 from tables import parquet, save
 from vacate.tft import transform
 
@@ -37,6 +39,8 @@ def every_shape(inputs):
         "sparse": true_sparse,
         "ragged": tft.compute_and_apply_vocabulary(words),
         "twice ragged": tf.strings.bytes_split(words),
+        "pairs": words.with_values(tf.stack([words.values] * 2, 1)),
+        "bytes": inputs["text"] + b"\xff",
     }
 
 
@@ -70,11 +74,29 @@ def by_plain_transform(function):
     return as_lists(tf.io.parse_example(records, tft.TFTransformOutput("learned").transformed_feature_spec()))
 
 
-def test_dense_sparse_and_ragged_outputs_equal_plain_transforms():
+def test_dense_sparse_and_ragged_outputs_equal_plain_transforms_in_either_format():
     data = transform(every_shape, parquet(**ROWS))
-    found = vacate.stage(lambda: as_lists(next(iter(data.dataset()))))()
-    assert found == by_plain_transform(every_shape)
-    assert found["sparse"][0] == [[0, 10], [1, 20], [2, 30]] and found["twice ragged"][0][1] == [b"b", b"e"]
+    again = transform(data, "rows.parquet", output="parquet")
+    found = vacate.stage(lambda: [as_lists(next(iter(one.dataset()))) for one in (data, again)])()
+    assert found[0] == found[1] == by_plain_transform(every_shape)
+    assert found[0]["sparse"][0] == [[0, 10], [1, 20], [2, 30]] and found[0]["twice ragged"][0][1] == [b"b", b"e"]
+
+    assert data.table().equals(again.table())
+    assert again.table().to_pylist()[0] == {
+        "bytes": b"to be\xff",
+        "dense": pytest.approx(3.5 / 9),
+        "matrix": [[1.5, 1.5], [1.5, 1.5]],
+        "pairs": [["to", "to"], ["be", "be"]],
+        "ragged": [1, 0],
+        "sparse$sparse_indices_0": [10],
+        "sparse$sparse_values": [1.5],
+        "twice ragged": [["t", "o"], ["b", "e"]],
+        "varlen": [2, 1],
+    }
+    assert data.vocabularies == again.vocabularies == {"codes": [3, 2, 1], "text": ["be", "to", "or", "not"]}
+    Path("stored").write_bytes(pickle.dumps([data, again]))
+    use = "[(one.table(), one.vocabularies, one._repr_html_()) for one in pickle.load(open('stored', 'rb'))]"
+    assert python(f"import pickle, sys; {use}; print('tensorflow' in sys.modules)") == "False\n"
 
 
 def test_sparse_indices_that_would_be_lost_give_plain_transforms_error():
@@ -186,7 +208,7 @@ def score(path):
 
 def test_an_exported_model_scores_raw_rows_as_the_trainer_did():
     path = save("Size (m),user.city,n,spare,label\n1.5,Oslo,1,0,y1\n,Rome,2,0,y0\n4,,3,0,y1\n")
-    data = transform(features, path, fill={"Size (m)": 2.0, "user.city": "Oslo"})
+    data = transform(features, path, fill={"Size (m)": 2.0, "user.city": "Oslo"}, output="parquet")
     for make, wrapped in ((functional, False), (keras_2, False), (subclass, False), (functional, True)):
         saved, expected = train(data, make, wrapped)
         assert len(np.unique(expected)) == 3

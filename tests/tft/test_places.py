@@ -91,6 +91,23 @@ def test_s3_files_globs_and_partitioned_folders(s3):
         read("s3://bucket/none*", storage_options=options)
 
 
+def test_one_s3_object_is_read_with_no_right_to_list_its_bucket(monkeypatch):
+    class Store(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            return super().send_head() if self.path == "/bucket/rows.csv" else self.send_error(403)
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    save("n\n1\n", "bucket/rows.csv")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        options = {"key": "someone", "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{server.server_port}"}
+        try:
+            assert read("s3://bucket/rows.csv", storage_options=options) == {"n": [1]}
+        finally:
+            server.shutdown()
+
+
 def test_resume_follows_the_etag_and_no_secret_is_kept_or_shown(s3, caplog, capfd):
     store, options = s3
     caplog.set_level(logging.DEBUG, "vacate")

@@ -4,34 +4,21 @@ import contextlib
 import json
 import os
 import reprlib
-import signal
 import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 
-from vacate_monitors.verdict import Verdict
-from vacate_stages.transport.failures import WorkerTraceback
-
-from .._display import advice
 from .._display.text import plain
-from .._errors import VacateError, WorkspaceError
-from .._graph import coordinator
 from .._graph.graph import Graph
 from .._nodes import Node
 from .._options import Options
-from .._report import FORMAT, SUMMARY_HEADINGS, Report, summary_of
+from .._report import FORMAT
 from .._stage import Stage
-from .._store.journal import Journal
-from . import terminal
-from .progress import Progress
-from .terminal import say, stop
-
-_MODULE = "__vacate_pipeline__"  # not importable, so its code travels by value and its top level runs once
+from . import running
+from .terminal import stop
 
 
 def command(
@@ -59,31 +46,18 @@ def command(
         Options().changed(options)
     except ValueError as error:
         stop(str(error))
-    terminal.show_events_not_logs()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    progress, code, value = Progress(), 0, None
-    journals: list[Journal] = []
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-        graph = _load(target, options)
-        try:
-            with contextlib.closing(progress):
-                value = coordinator.run_graph(
-                    graph, workspace, resume, max_workers, progress.show, keep_going, journals.append
-                ).value
-        except KeyboardInterrupt:
-            say("vacate: interrupted")
-            code = terminal.INTERRUPTED
-        except SystemExit as signalled:
-            code = int(signalled.code or 0)
-        except Exception as error:
-            _explain(error)
-            unusable = isinstance(error, WorkspaceError) and not progress.reports
-            code = terminal.BAD_USAGE if unusable else terminal.exit_code(error)
+        ran = running.watch(_load(target, options), workspace, resume, max_workers, keep_going)
     if as_json:
-        print(json.dumps({"format": FORMAT, "reports": [report.to_dict() for report in progress.reports.values()]}))
-    elif progress.reports:
-        _summarise(list(progress.reports.values()), journals[0], value)
-    raise SystemExit(code)
+        print(json.dumps({"format": FORMAT, "reports": [report.to_dict() for report in ran.reports]}))
+    elif ran.reports:
+        running.summarise(ran)
+        if ran.value is not None:
+            brief = reprlib.Repr()
+            brief.maxstring = brief.maxother = 300
+            brief.maxdict = 10
+            print(f"Result: {plain(brief.repr(ran.value), one_line=False)}")
+    raise SystemExit(ran.exit_code)
 
 
 @contextlib.contextmanager
@@ -99,15 +73,8 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _load(target: str, options: dict[str, Any]) -> Graph:
-    file, _, name = (target, "", "pipeline") if os.path.exists(target) or ":" not in target else target.rpartition(":")
-    path = Path(file).absolute()
-    if not path.is_file():
-        stop(f"there is no file {file}. Give a Python file that sets `pipeline = some_stage.bind(...)`.")
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
-    module.__file__, sys.argv[:] = str(path), [file]
-    sys.path.insert(0, str(path.parent))
-    try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    file, name = running.parts_of(target, "pipeline")
+    with running.loading(file, "sets `pipeline = some_stage.bind(...)`") as module:
         if not hasattr(module, name):
             nodes = [key for key, value in vars(module).items() if isinstance(value, Node)]
             remedy = f"try {file}:{nodes[-1]}" if nodes else f"add `{name} = some_stage.bind(...)`"
@@ -115,42 +82,7 @@ def _load(target: str, options: dict[str, Any]) -> Graph:
         pipeline = getattr(module, name)
         if callable(pipeline) and not isinstance(pipeline, Stage):
             pipeline = pipeline()
-    except Exception as error:
-        frames = error.__traceback__
-        say("".join(traceback.format_exception(type(error), error, frames and frames.tb_next)).rstrip())
-        stop(f"{file} could not be loaded.")
     try:
         return Graph(pipeline, options)
     except (TypeError, ValueError) as error:
         stop(f"{name!r} in {file} is not a pipeline: {error}")
-
-
-def _explain(error: Exception) -> None:
-    """The worker's traceback says where it went wrong; ours would only be in the way."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, WorkerTraceback):
-        cause = cause.__cause__
-    if cause:
-        say(str(cause))
-    if isinstance(error, VacateError) or not cause:
-        say(f"\n{type(error).__name__}: {error}")
-    for note in getattr(error, "__notes__", ()):
-        say(note)
-
-
-def _summarise(reports: list[Report], journal: Journal, value: Any) -> None:
-    print()
-    terminal.print_table(SUMMARY_HEADINGS, map(summary_of, reports))
-    print()
-    verdicts = {report.verdict for report in reports} - {None}
-    if verdicts == {Verdict.NO_GPU}:
-        print("No GPU was used: every stage ran on the CPU, and no GPU memory was checked.")
-    else:
-        with contextlib.suppress(OSError, WorkspaceError):
-            for sentence in advice.on_budgets(journal.entries()):
-                print(plain(sentence))
-    if value is not None:
-        brief = reprlib.Repr()
-        brief.maxstring = brief.maxother = 300
-        brief.maxdict = 10
-        print(f"Result: {plain(brief.repr(value), one_line=False)}")

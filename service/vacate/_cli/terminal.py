@@ -39,7 +39,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(Text(plain(heading)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell), style=_STYLES.get(cell, "")) for cell in row))
     Console(width=None if sys.stdout.isatty() else 500, highlight=False).print(table)

@@ -10,6 +10,7 @@ from vacate_monitors.units import format_size
 from .._display import advice
 from .._display.text import escaped, html_table
 from .._report import SUMMARY_HEADINGS, Status, summary_of
+from .._store import summaries
 from .._store.journal import Entry
 from . import graph, timeline
 
@@ -38,6 +39,7 @@ td:first-child, td:last-child {{ white-space: pre-wrap; overflow-wrap: anywhere;
 {advice}
 <p>A suggested gpu_memory is the peak, plus 10% and 512 MiB for each process, rounded up.
 It holds for inputs like this run's.</p>
+{transforms}
 </body></html>
 """
 
@@ -54,7 +56,16 @@ def render(run: str, entries: Sequence[Entry], damaged: int) -> str:
         graph=graph.draw(entries),
         table=html_table([*SUMMARY_HEADINGS, "suggested gpu_memory", "evidence"], rows),
         advice="".join(f"<p>{escaped(sentence)}</p>" for sentence in advice.on_budgets(entries)),
+        transforms="".join(map(_transform_summary, entries)),
     )
+
+
+def _transform_summary(entry: Entry) -> str:
+    report = entry.report
+    if not (summary := report.output_dir and summaries.stored_in(report.output_dir / summaries.FOLDER)):
+        return ""
+    name = escaped(report.label or report.stage)
+    return f'<h2>What {name} read and learned</h2><div class="wide">{summary.html()}</div>'
 
 
 def _rows(entry: Entry) -> Iterator[list[str]]:

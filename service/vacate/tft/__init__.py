@@ -1,4 +1,4 @@
-"""TensorFlow Transform as a stage: files in, TFRecords and the transform graph out.
+"""TensorFlow Transform as a stage: files in, TFRecords or Parquet and the transform graph out.
 
 Importing this loads no framework. The whole job, its construction included, runs in the worker.
 """

@@ -11,6 +11,8 @@ from ._inputs import InputError
 
 GAPS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
 
+_SPACE = r"[ \x{a0}\x{202f}]"
+_SPACED_DIGITS = rf"[-+]?(\d+|[1-9]\d{{0,2}}(({_SPACE}|['’])\d{{3}})+)"  # noqa: RUF001
 _EXPONENT = r"([eE][-+]?\d+)?"
 # The ways to write a number, as patterns for a whole cell. A column must keep to one.
 _STYLES = {
@@ -20,13 +22,17 @@ _STYLES = {
     "grouped": r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)",
     "grouped point": r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?",
     "grouped comma": r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?",
+    "spaced": _SPACED_DIGITS,
+    "spaced point": rf"{_SPACED_DIGITS}(\.\d+)?",
+    "spaced comma": rf"{_SPACED_DIGITS}(,\d+)?",
 }
+WHOLE_STYLES = ("integer", "grouped", "spaced")
 _CURRENCY = r"([$€£¥₹₩]|(US|R|A|C)\$|USD|EUR|GBP|CHF|JPY)"
-_SPACE = r"[ \x{a0}\x{202f}]"
 _UNIT = rf"{_SPACE}?(%|‰|°[CF]?|{_CURRENCY}|[kcm]?[gml]|lbs?|oz|ms|[KMGT]i?B)|{_SPACE}[\pL°][\pL²³/.]{{0,6}}"
-# Numbers as they are shown to people: with a unit, a currency, brackets for a minus, or spaces between the thousands.
-_DRESSED = rf"^[-+−(]?({_CURRENCY}{_SPACE}?)?[-+−]?\d+(([.'’]|{_SPACE})\d{{3}}|,\d{{2,3}})*([.,]\d+)?({_UNIT})?[-)]?$"  # noqa: RUF001
-_LEADING_ZERO = r"^[-+]?0\d"
+# Numbers as they are shown to people: with a unit, a currency, or brackets for a minus.
+_DRESSED = rf"^[-+(]?({_CURRENCY}{_SPACE}?)?[-+]?\d+(([.'’]|{_SPACE})\d{{3}}|,\d{{2,3}})*([.,]\d+)?({_UNIT})?[-)]?$"  # noqa: RUF001
+_ANY_NUMBER = f"{_DRESSED}|^({_STYLES['point']})$"
+_LEADING_ZERO = r"^[-+]?0\d[\d.,]*$"
 
 Place = Callable[[int], str]  # names the file, line and column of a row of the batch
 
@@ -37,12 +43,12 @@ class TextProfile:
 
     separator: str
     styles: set[str] = field(default_factory=lambda: set(_STYLES))
-    numbers: int = 0
+    numbers: int = 0  # how many different cells of each batch look like one, added up
+    words: int = 0  # and how many do not
     first_gap: str | None = None
     spelled_gap: bool = False  # "NA" or the like, as opposed to an empty cell
     first_text: str | None = None  # where it stopped being numeric
     first_empty: str | None = None
-    dressed: str | None = None  # its first text, if most cells are numbers with a unit or the like
     too_long: str | None = None  # for int64
     first_mark: str | None = None  # the first cell with a comma or a point
     identifier: bool = False  # digits that a number would not keep: leading zeros, or too many
@@ -50,34 +56,33 @@ class TextProfile:
     def add(self, column: pa.Array, place: Place) -> None:
         if self.first_empty is None and (row := pc.index(column, "").as_py()) >= 0:
             self.first_empty = place(row)
-        if not self.styles:
-            self.first_gap = self.first_gap or self.first_empty
-            return
-        cells = pc.utf8_trim_whitespace(pc.unique(column))
+        cells = _tidied(pc.unique(column))
         is_gap = pc.is_in(cells, pa.array(GAPS, cells.type))
 
         def first(mask: pa.Array) -> str:
-            row = pc.index(pc.is_in(pc.utf8_trim_whitespace(column), cells.filter(mask)), True).as_py()
+            row = pc.index(pc.is_in(_tidied(column), cells.filter(mask)), True).as_py()
             return f"{place(row)}: {column[row].as_py()[:60]!r}"
 
         if pc.any(is_gap).as_py():
             self.first_gap = self.first_gap or first(is_gap)
             self.spelled_gap |= any(cells.filter(is_gap).to_pylist())
         cells = cells.filter(pc.invert(is_gap))
+        numbers = pc.sum(pc.match_substring_regex(cells, _ANY_NUMBER), min_count=0).as_py()
+        self.numbers, self.words = self.numbers + numbers, self.words + len(cells) - numbers
+        self.identifier |= bool(pc.any(pc.match_substring_regex(cells, _LEADING_ZERO)).as_py())
         for style in sorted(self.styles, key=lambda style: style == "point"):
             misfits = pc.invert(pc.match_substring_regex(cells, f"^({_STYLES[style]})$"))
             if pc.any(misfits).as_py():
                 self.styles.discard(style)
                 if not self.styles:
-                    self.first_text = first(misfits)
-                    self.numbers += len(cells) - 2 * pc.sum(misfits).as_py()
-                    if pc.mean(pc.match_substring_regex(cells.filter(misfits), _DRESSED).cast(pa.int8())).as_py() > 0.8:
-                        self.dressed = self.first_text
-                    return
-        self.numbers += len(cells)
-        if self.first_mark is None and pc.any(marked := pc.match_substring_regex(cells, "[.,]")).as_py():
+                    words = pc.invert(pc.match_substring_regex(cells, _ANY_NUMBER))
+                    self.first_text = first(words if pc.any(words).as_py() else misfits)
+        if (
+            self.styles
+            and self.first_mark is None
+            and pc.any(marked := pc.match_substring_regex(cells, "[.,]")).as_py()
+        ):
             self.first_mark = first(marked)
-        self.identifier |= bool(pc.any(pc.match_substring_regex(cells, _LEADING_ZERO)).as_py())
         if "integer" in self.styles:
             long = cells.filter(pc.greater(pc.utf8_length(cells), 18)).to_pylist()
             if beyond := [cell for cell in long if len(cell) > 21 or not -(2**63) <= int(cell) < 2**63]:
@@ -85,7 +90,7 @@ class TextProfile:
 
     def style(self, others: set[str]) -> str | None:
         """How its numbers are written, or None for text. `others` are the file's columns that leave no doubt."""
-        styles, commas_are_decimal = self.styles, bool(others & {"comma", "grouped comma"})
+        styles, commas_are_decimal = self.styles, any(one.endswith("comma") for one in others)
         if not styles or "integer" in styles:
             return "integer" if styles else None
         if "point" in styles and not ("grouped comma" in styles and commas_are_decimal):
@@ -94,7 +99,7 @@ class TextProfile:
             return sure or self._refuse(
                 "could be a fraction or a thousands group, since other columns use decimal commas"
             )
-        if "grouped" in styles and commas_are_decimal != bool(others & {"point", "grouped", "grouped point"}):
+        if "grouped" in styles and commas_are_decimal != any(one.endswith(("point", "grouped")) for one in others):
             return "comma" if commas_are_decimal else "grouped"
         return self._refuse("could have a decimal comma, a thousands separator, or be a list")
 
@@ -114,15 +119,21 @@ class TextProfile:
         )
 
 
+def _tidied(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.utf8_trim_whitespace(cells), "\N{MINUS SIGN}", "-")
+
+
 def to_numbers(column: pa.Array, style: str, *, whole: bool) -> pa.Array:
     """Gaps become nulls. If they are meant to be `whole`, 123.0 is read without a detour through float64."""
-    cells = pc.utf8_trim_whitespace(column)
+    cells = _tidied(column)
     cells = pc.if_else(pc.is_in(cells, pa.array(GAPS, cells.type)), None, pc.utf8_ltrim(cells, "+"))
     if style.startswith("grouped"):
         cells = pc.replace_substring(cells, "." if style.endswith("comma") else ",", "")
+    if style.startswith("spaced"):
+        cells = pc.replace_substring_regex(cells, r"[^-\d.,]", "")
     if style.endswith("comma"):
         cells = pc.replace_substring(cells, ",", ".")
-    if whole or style in ("integer", "grouped"):
+    if whole or style in WHOLE_STYLES:
         with contextlib.suppress(pa.ArrowInvalid):
             return (cells if style == "integer" else pc.replace_substring_regex(cells, r"\.0*$", "")).cast(pa.int64())
     return cells.cast(pa.float64())

@@ -115,6 +115,12 @@ def _texts_of(cells: pa.Array, column: Column, spelling: ParseOptions) -> tuple[
     return texts, lengths
 
 
+def count_gaps(cells: pa.Array, column: Column, spelling: ParseOptions) -> int:
+    values, lengths = (_texts_of if column.kind == "string" else numbers_of)(cells, column, spelling)
+    inside = pc.sum(pc.is_null(values, nan_is_null=True), min_count=0).as_py() if len(values) else 0
+    return int(inside + (np.count_nonzero(lengths == 0) if column.length else 0))
+
+
 def conform(cells: pa.Array, column: Column, spelling: ParseOptions) -> pa.Array:
     """The column as Transform takes it: for each row, a list of values of the feature's type."""
     values, lengths = (_texts_of if column.kind == "string" else numbers_of)(cells, column, spelling)

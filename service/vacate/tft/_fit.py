@@ -38,7 +38,7 @@ def first_gap(file: Spooled, column: Column, text_gaps: tuple[str, ...]) -> str 
         place = profile.first_gap if column.kind != "string" or len(text_gaps) > 1 else profile.first_empty
     else:
         place = profile.lengths.get(0) if profile else f"{file.path}, row 1"
-    place = place or file.nans.get(column.name)
+    place = (place if column.length else None) or file.nans.get(column.name)  # an empty list is no gap
     return place and place.partition(f", column {column.name!r}")[0]
 
 
@@ -50,7 +50,10 @@ def _check_text(profile: TextProfile, column: Column, file: Spooled) -> str:
     if column.kind == "string":
         return ""
     if (style := profile.style(file.sure_styles())) is None:
-        raise InputError(f"{profile.first_text} is not a number. Mend the cell, or make the feature a string.")
+        raise InputError(
+            f"{profile.first_text} is not a plain number, and the column is read as numbers. Write it like 1234.5, "
+            f"leave it empty for a gap, or read the column as text with types={{{column.name!r}: 'string'}}."
+        )
     if column.kind == "int64" and profile.too_long:
         raise InputError(f"{profile.too_long} is too long for int64. Make it a string.")
     if profile.first_gap:

@@ -1,7 +1,6 @@
 """Recognise a file by its content, and read it, or a frame, as Arrow batches."""
 
 import re
-import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 import tensorflow as tf
+from tensorflow.python.lib.io import _pywrap_record_io
 from tfx_bsl.coders import example_coder
 
 from . import _json
@@ -39,19 +39,17 @@ def open_file(file: File, request: Request, tell: Callable[[str], None], *, firs
     with open(file.path, "rb") as raw:
         if raw.read(4) == b"PAR1":
             return Source(file.name, _parquet(file, None if first_release else "us"))
-    with file.open() as opened:
-        head = opened.read(12)
-    if _starts_a_record(head) or (not head and "tfrecord" in file.name.lower()):
+    for compression in (one for one in ("", "GZIP") if _has_records(file, one)):
         is_declared = request.feature_spec is not None or request.existing is not None
-        return Source(file.name, _examples(file, is_declared), sparse=True, all_lists=True)
+        return Source(file.name, _examples(file, compression, is_declared), sparse=True, all_lists=True)
     text = Text(file, request.encoding)
-    if text.is_guessed:
-        tell(f"{file.name} is not UTF-8, and is read as Windows-1252 (cp1252); for another, give encoding=")
+    if not (request.encoding or text.encoding.upper().startswith("UTF")):
+        tell(f"{file.name} is not UTF-8, and is read as {text.encoding}; for another, give encoding=")
     lines = (line for line in text.lines() if line.strip() and not line.startswith(("#", "//", "```")))
     if _JSON.match(next(lines, "")) and not request.separator:
         unreadable: dict[str, str] = {}
         return Source(file.name, _json.batches(text, unreadable), sparse=True, unreadable=unreadable)
-    table = CsvFile(text, request.columns, request.separator, tell)
+    table = CsvFile(text, request, tell)
     return Source(file.name, table.batches(), table.names, table.separator)
 
 
@@ -80,9 +78,14 @@ def _has_own_index(frame: Any) -> bool:
     return any(frame.index.names) and not any(name in frame.columns for name in frame.index.names)
 
 
-def _starts_a_record(head: bytes) -> bool:
-    """A TFRecord starts with a length in 8 bytes, whose upper half is zero. No text does."""
-    return len(head) == 12 and struct.unpack("<Q", head[:8])[0] < 1 << 31
+def _has_records(file: File, compression: str) -> bool:
+    """A record has checksums, so nothing else passes for one."""
+    try:
+        return next(_pywrap_record_io.RecordIterator(file.path, compression), None) is not None or (
+            "tfrecord" in file.name.lower()
+        )
+    except tf.errors.OpError:
+        return False
 
 
 def _parquet(file: File, int96_unit: str | None) -> Batches:
@@ -95,10 +98,10 @@ def _parquet(file: File, int96_unit: str | None) -> Batches:
         raise InputError(f"{file.name} is truncated or damaged ({error}). Fetch or write it again.") from None
 
 
-def _examples(file: File, is_declared: bool) -> Batches:
+def _examples(file: File, compression: str, is_declared: bool) -> Batches:
     decoder, done = example_coder.ExamplesToRecordBatchDecoder(), 0
     with tf.device("/CPU:0"):
-        records = tf.data.TFRecordDataset(file.path, "GZIP" if file.compression() else "", buffer_size=1 << 20)
+        records = tf.data.TFRecordDataset(file.path, compression, buffer_size=1 << 20)
         batches = records.batch(_ROWS_PER_BATCH // 4).as_numpy_iterator()
     try:
         for batch in (some.tolist() for some in batches):

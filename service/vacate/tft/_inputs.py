@@ -91,6 +91,8 @@ class Storage:
             path = os.path.expanduser(_without_scheme(text))
         if _is_web(path) and not path.endswith("/") and "*" not in path.partition("?")[0]:
             matches = [path]  # to ask whether it is a folder would download it
+        elif remote and _is_an_object(store, path):
+            matches = [path]
         elif store.isdir(path):
             matches = list(_in_folder(store, path if remote else os.path.abspath(path), _public(text)))
         elif store.exists(path):
@@ -144,6 +146,11 @@ def is_frame(value: Any) -> bool:
 
 def is_remote(text: str) -> bool:
     return "://" in text and not text.lower().startswith(("file://", "local://"))
+
+
+def _is_an_object(store: Any, path: str) -> bool:
+    """Asking this needs no right to list a bucket."""
+    return not (_is_web(path) or glob.has_magic(path) or path.endswith("/")) and bool(store.isfile(path))
 
 
 def _is_web(path: str) -> bool:

@@ -18,7 +18,9 @@ from vacate_stages.process import worker
 
 from .._events import log
 from .._stage import output_dir
-from . import _steps
+from .._store import summaries
+from . import _steps, _tables
+from ._analysers import Analysers
 from ._reading import Reading
 from ._request import Request
 from ._runner import Runner
@@ -44,7 +46,7 @@ def run(request: Request) -> Transformed:
 class _Job:
     def __init__(self, request: Request, folder: Path) -> None:
         self._request, self._folder, self._scratch = request, folder, folder / "scratch"
-        self._transform_dir = folder / "transform"
+        self._transform_dir = folder / summaries.FOLDER
         self._batch_size = int(os.environ.get(_BATCH_SIZE_VARIABLE, request.batch_size))
         self._runner = Runner(request.beam_args, request.workers)
         self._rows_read, self._told = 0, time.monotonic()
@@ -56,26 +58,25 @@ class _Job:
             _steps.keep_batches_on_disk(str(self._scratch / "batches"))
         if request.existing:
             shutil.copytree(request.existing, self._transform_dir)
-        else:
-            self._pass("analysed", [next(iter(request.splits))], self._analyse)
-            metadata_io.write_metadata(
-                tft.DatasetMetadata(self._reading.layout.schema), str(self._transform_dir / "metadata")
-            )
-            self._reading.recipe.store(self._transform_dir)
+        summary = self._analyse(request.preprocessing_fn) if request.preprocessing_fn else None
         output = tft.TFTransformOutput(str(self._transform_dir))
         try:
-            self._pass(
-                "transformed", list(request.splits), lambda pipeline, tally: self._apply(pipeline, tally, output)
-            )
+            self._pass("transformed", request.split_names, lambda pipeline, tally: self._apply(pipeline, tally, output))
         except Exception as error:
             if " indices for feature " in str(error):
                 error.add_note(_SPARSE_ADVICE)
             raise
-        written = {split: self._collect(number, split) for number, split in enumerate(request.splits)}
+        written = {split: self._collect(number, split) for number, split in enumerate(request.split_names)}
+        if request.output == "parquet":
+            paths = [path for files, _ in written.values() for path in files]
+            _tables.finish_parquet(paths, _tables.features_of(output.transformed_metadata.schema))
+        summary = summary or summaries.stored_in(self._transform_dir) or summaries.Summary()
+        summary.rows, summary.gaps = {split: rows for split, (_, rows) in written.items()}, self._reading.count_gaps()
+        summary.store(self._transform_dir)
         return Transformed(
             str(self._transform_dir),
             {split: files for split, (files, _) in written.items()},
-            {split: rows for split, (_, rows) in written.items()},
+            summary.rows,
             self._batch_size,
             pickled(output.transformed_feature_spec()),
         )
@@ -84,7 +85,7 @@ class _Job:
         self._rows_read += rows
         if time.monotonic() - self._told > 1:
             self._told = time.monotonic()
-            _progress(f"read {self._rows_read:,} rows")
+            _progress(f"read {self._rows_read:,} rows", self._rows_read)
 
     def _pass(self, verb: str, splits: list[str], build: Callable[[Any, str], None]) -> None:
         tally, total, last = self._scratch / f"rows-{verb}", sum(self._reading.rows[split] for split in splits), 0
@@ -93,7 +94,7 @@ class _Job:
         def tick() -> None:
             nonlocal last
             if (done := min(total, sum(map(int, tally.read_text().split())))) != last:
-                _progress(f"{verb} {(last := done):,} of {total:,} rows")
+                _progress(f"{verb} {(last := done):,} of {total:,} rows", done, total)
 
         def build_and_offer(pipeline: Any) -> None:
             build(pipeline, str(tally))
@@ -114,14 +115,24 @@ class _Job:
         tensors = tensor_representation_util.InferTensorRepresentationsFromMixedSchema(layout.schema)
         return batches, tensor_adapter.TensorAdapterConfig(_steps.arrow_schema(layout.columns), tensors)
 
-    def _analyse(self, pipeline: Any, tally: str) -> None:
-        dataset = self._dataset(pipeline, next(iter(self._request.splits)), "", tally)
-        transform_fn = dataset | tft_beam.AnalyzeDataset(self._request.preprocessing_fn)
-        transform_fn | tft_beam.WriteTransformFn(str(self._transform_dir))
+    def _analyse(self, function: Callable[..., Any]) -> summaries.Summary:
+        split, folder = self._request.split_names[0], self._transform_dir
+        analysers = Analysers(function, self._reading.nans, self._scratch / "learned")
+
+        def build(pipeline: Any, tally: str) -> None:
+            transform_fn = self._dataset(pipeline, split, "", tally) | tft_beam.AnalyzeDataset(analysers)
+            transform_fn | tft_beam.WriteTransformFn(str(folder))
+            analysers.attach(pipeline)
+
+        self._pass("analysed", [split], build)
+        metadata_io.write_metadata(tft.DatasetMetadata(self._reading.layout.schema), str(folder / "metadata"))
+        self._reading.recipe.store(folder)
+        learned, vocabularies = analysers.learned(folder)
+        return summaries.Summary(learned=learned, vocabularies=vocabularies)
 
     def _apply(self, pipeline: Any, tally: str, output: Any) -> None:
         transform_fn = pipeline | tft_beam.ReadTransformFn(str(self._transform_dir))
-        for number, split in enumerate(self._request.splits):
+        for number, split in enumerate(self._request.split_names):
             drafts = self._scratch / f"output-{number}"
             drafts.mkdir()
             if not self._reading.chunks[split]:
@@ -130,7 +141,7 @@ class _Job:
             batches, _ = inputs | f"Transform{number}" >> tft_beam.TransformDataset(output_record_batches=True)
             # For record batches, Transform leaves out its check that a sparse output's indices can be stored.
             batches.producer.transform.kwargs["validate_varlen_sparse_values"] = True
-            write = _steps.WriteRecords(output.transformed_metadata.schema, str(drafts))
+            write = _steps.WriteFiles(output.transformed_metadata.schema, str(drafts), self._request.output)
             files = batches | f"Write{number}" >> beam.ParDo(write) | f"Describe{number}" >> beam.Map(json.dumps)
             files | f"List{number}" >> beam.io.WriteToText(str(drafts / "list"))
 
@@ -139,8 +150,9 @@ class _Job:
         written = sorted(json.loads(line) for path in lists for line in path.read_text().splitlines())
         folder = self._folder / "splits" / (split if split.isidentifier() and len(split) < 64 else f"split-{number}")
         folder.mkdir(parents=True)
-        files = [str(folder / f"part-{at:05}.tfrecord") for at in range(len(written))]
-        for (_, draft, _), file in zip(written, files, strict=True):
+        count = len(written) or self._request.output == "parquet"  # an empty one still has the columns
+        files = [str(folder / f"part-{at:05}.{self._request.output}") for at in range(count)]
+        for (_, draft, _), file in zip(written, files, strict=False):
             os.rename(draft, file)
         return files, sum(rows for _, _, rows in written)
 
@@ -149,6 +161,6 @@ def _tell(text: str) -> None:
     log.warning("vacate: %s", text)
 
 
-def _progress(text: str) -> None:
+def _progress(text: str, done: int, total: int | None = None) -> None:
     log.info("vacate: %s", text)
-    worker.progress(text)
+    worker.progress(text, done, total)

@@ -10,44 +10,71 @@ import pyarrow as pa
 import tensorflow_transform as tft
 
 from . import _fit, _formats, _numbers, _recipe, _schema, _spool, _usage
-from ._columns import Column, ParseOptions
+from ._columns import Column, ParseOptions, count_gaps
 from ._inputs import Input, InputError
 from ._request import Request
+from ._splitting import Splitter
 from ._spool import Spooled
 from ._steps import Chunk
 from ._text import File
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _WHOLE = re.compile(r"-?(0\d?|[1-9]\d{0,17})")  # month=01 is a number, and zip=01234 is not
-_GAP_EFFECTS = {
-    "float32": "They are read as NaN, which makes tft.min and tft.max NaN, "
-    "so tft.scale_to_0_1 and tft.scale_by_min_max give a sigmoid",
-    "string": "They are read as '', which vocabularies leave out",
-}
+_GAP_EFFECTS = {"float32": "They are read as NaN", "string": "They are read as '', which vocabularies leave out"}
 
 
 class Reading:
     def __init__(self, request: Request, scratch: Path, tell: Callable[[str], None], on_rows: Callable[[int], None]):
         self._request, self._tell = request, tell
         self._problems: dict[str, InputError] = {}  # by column
+        self._gappy: list[Column] = []
+        self.nans: dict[str, str] = {}  # the first place in each column at which the analysed split is read as NaN
         self.recipe = _recipe.stored_in(request.existing) if request.existing else _recipe.Recipe(short_times=True)
         self.recipe.fill = self.recipe.fill | request.fill
         declared = self._declared()
         files = self._spool(scratch, on_rows, {one.name for one in declared.columns} if declared else set())
-        self.rows = {split: sum(file.rows for file in files if file.split == split) for split in request.splits}
-        analysed, inputs = next(iter(request.splits.items()))
-        if not request.existing and not self.rows[analysed]:
-            raise InputError(f"split {analysed!r} ({inputs[0].name}) has no rows, so there is nothing to analyse.")
+        self.rows = {split: sum(self._rows_of(file, split) for file in files) for split in request.split_names}
+        self._check_splits(files)
         self.recipe.text_gaps = self.recipe.text_gaps or _schema.text_gaps(files)
-        layout = declared or _schema.inferred(files, request.types, self.recipe.fill, tell)
+        layout = declared or _schema.inferred(files, request.types, self.recipe.fill)
         self.layout = _schema.with_settings(layout, request.types, self.recipe)
         spellings = [self._check(file, is_inferred=declared is None) for file in files]
         self._settle_problems(is_inferred=declared is None)
-        self._tell_of_gaps(files)
-        self.chunks: dict[str, list[Chunk]] = {split: [] for split in request.splits}
-        for file, spelling in zip(files, spellings, strict=True):
-            chunks = self.chunks[file.split]
-            chunks += [Chunk(len(chunks) + at, path, spelling) for at, path in enumerate(file.chunks)]
+        self._find_gaps(files)
+        self.chunks: dict[str, list[Chunk]] = {split: [] for split in self.rows}
+        for number, (split, chunks) in enumerate(self.chunks.items()):
+            for file, spelling in (
+                pair for pair in zip(files, spellings, strict=True) if self._rows_of(pair[0], split)
+            ):
+                part = number if request.shares else None
+                chunks += [Chunk(len(chunks) + at, path, spelling, part) for at, path in enumerate(file.chunks)]
+
+    def count_gaps(self) -> dict[str, dict[str, int]]:
+        """By column and split, for the columns that have any."""
+        counts = {column.name: dict.fromkeys(self.rows, 0) for column in self._gappy}
+        for split, chunk in ((split, one) for split, some in self.chunks.items() for one in some if counts):
+            table = chunk.read()
+            for column in self._gappy:
+                there = column.name in table.column_names
+                gaps = count_gaps(table[column.name].combine_chunks(), column, chunk.spelling) if there else len(table)
+                counts[column.name][split] += gaps
+        return {name: one for name, one in counts.items() if any(one.values())}
+
+    def _rows_of(self, file: Spooled, split: str) -> int:
+        if shares := list(self._request.shares):
+            return file.divided[shares.index(split)]
+        return file.rows * (file.split == split)
+
+    def _check_splits(self, files: Sequence[Spooled]) -> None:
+        request, analysed = self._request, next(iter(self.rows))
+        for file, name in ((file, name) for file in files for name in request.split_by if name not in file.names):
+            if file.rows:
+                known = ", ".join(map(repr, file.names))
+                raise InputError(f"split_by names the column {name!r}, and {file.path} has only {known}.")
+        if not request.existing and not self.rows[analysed]:
+            raise InputError(f"split {analysed!r} ({files[0].path}) has no rows, so there is nothing to analyse.")
+        for split in (one for one in request.shares if not self.rows[one]):
+            self._tell(f"split {split!r} has no rows, since the input has too few different ones for its share")
 
     def _declared(self) -> _schema.Layout | None:
         request = self._request
@@ -65,6 +92,7 @@ class Reading:
         request, files = self._request, list[Spooled]()
         asked_for = declared | request.types.keys() | request.fill.keys()
         kinds = _partition_kinds([one for some in request.splits.values() for one in some], asked_for)
+        splitter = Splitter(request.shares, request.split_by) if request.shares else None
         scratch.mkdir(exist_ok=True)
 
         def keeps(name: str) -> bool:
@@ -83,7 +111,8 @@ class Reading:
                     key: text.cast(pa.int64()) if kinds[key] and request.types.get(key) != "string" else text
                     for key, text in constants.items()
                 }
-                files.append(_spool.spool(source, split, scratch / f"input-{len(files)}", constants, keeps, on_rows))
+                folder = scratch / f"input-{len(files)}"
+                files.append(_spool.spool(source, split, folder, constants, keeps, splitter, on_rows))
         return files
 
     def _check(self, file: Spooled, *, is_inferred: bool) -> ParseOptions:
@@ -133,15 +162,20 @@ class Reading:
         columns = [dataclasses.replace(one, blank=one.name in names) for one in self.layout.columns]
         self.layout = dataclasses.replace(self.layout, columns=columns)
 
-    def _tell_of_gaps(self, files: Sequence[Spooled]) -> None:
-        for column in self.layout.columns:
-            places = (_fit.first_gap(file, column, self.recipe.text_gaps) for file in files if file.rows)
-            if column.length and not (column.default or column.blank) and (place := next(filter(None, places), None)):
-                example = "0" if column.kind == "float32" else "'none'"
-                self._tell(
-                    f"column {column.name!r} has gaps, first at {place}. {_GAP_EFFECTS[column.kind]}. "
-                    f"To give them a value: fill={{{column.name!r}: {example}}}"
-                )
+    def _find_gaps(self, files: Sequence[Spooled]) -> None:
+        for column in (one for one in self.layout.columns if not one.blank):
+            places = ((file, _fit.first_gap(file, column, self.recipe.text_gaps)) for file in files if file.rows)
+            file, place = next((pair for pair in places if pair[1]), (files[0], None))
+            self._gappy += [column] * bool(place)
+            if not place or column.default:
+                continue
+            if column.kind == "float32" and self._rows_of(file, next(iter(self.rows))):
+                self.nans[column.name] = place
+            example = "0" if column.kind == "float32" else "'none'"
+            self._tell(
+                f"column {column.name!r} has gaps, first at {place}. {_GAP_EFFECTS[column.kind]}. "
+                f"To give them a value: fill={{{column.name!r}: {example}}}"
+            )
 
 
 def _partition_kinds(inputs: Sequence[Input], asked_for: set[str]) -> dict[str, bool]:

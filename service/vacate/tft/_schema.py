@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform.tf_metadata import schema_utils
 
-from ._cells import GAPS, TextProfile
+from ._cells import GAPS, WHOLE_STYLES, TextProfile
 from ._columns import Column
 from ._inputs import InputError
 from ._recipe import Recipe, as_given
@@ -58,17 +58,17 @@ def declared(given: Any) -> Layout:
     return Layout(schema, columns)
 
 
-def inferred(
-    files: Sequence[Spooled], types: Mapping[str, Kind], fill: Mapping[str, Any], tell: Callable[[str], None]
-) -> Layout:
+def inferred(files: Sequence[Spooled], types: Mapping[str, Kind], fill: Mapping[str, Any]) -> Layout:
     spec, gappy = {}, set()
     names = dict.fromkeys(name for file in files for name in file.profiles)
     for name in names:
         kinds, lengths, listed, gaps_in_lists = set(), set(), False, False
+        texts = [one for file in files if isinstance(one := file.profiles.get(name), TextProfile)]
+        mostly_numbers = sum(one.numbers for one in texts) >= sum(one.words for one in texts)
         for file in files:
             profile = file.profiles.get(name)
             if isinstance(profile, TextProfile):
-                kinds |= set() if name in types else _kinds_of_text(name, profile, file, tell)
+                kinds |= set() if name in types else _kinds_of_text(profile, file, mostly_numbers)
                 lengths |= {0, 1} if profile.first_gap else {1}
             elif profile:
                 kinds |= profile.kinds
@@ -96,20 +96,16 @@ def inferred(
     return Layout(layout.schema, [dataclasses.replace(one, has_gaps=one.name in gappy) for one in layout.columns])
 
 
-def _kinds_of_text(name: str, profile: TextProfile, file: Spooled, tell: Callable[[str], None]) -> set[Kind]:
-    if profile.dressed:
-        tell(
-            f"{profile.dressed} has a unit, a currency or other marks beside its digits, so the whole column is read "
-            f"as text. Write plain numbers like 1234.5, or confirm with types={{{name!r}: 'string'}}"
-        )
-    elif profile.first_text and profile.numbers > 0:
-        tell(f"{profile.first_text} is not a number, so the whole column is read as text")
-    if not profile.styles or profile.identifier:
+def _kinds_of_text(profile: TextProfile, file: Spooled, mostly_numbers: bool) -> set[Kind]:
+    """A word among numbers does not make them text. It is refused when the file is checked."""
+    if profile.identifier or not (profile.styles or mostly_numbers):
         return {"string"}
+    if not profile.styles:
+        return {"float32"}
     if not profile.numbers:
         return {"float32"} if profile.spelled_gap else set()
     with contextlib.suppress(InputError):  # that the style is in doubt comes up when the file is checked
-        return {"int64"} if profile.style(file.sure_styles()) in ("integer", "grouped") else {"float32"}
+        return {"int64"} if profile.style(file.sure_styles()) in WHOLE_STYLES else {"float32"}
     return {"float32"}
 
 

@@ -17,8 +17,10 @@ from ._columns import flattened, is_list, kind_of, split
 from ._formats import Source
 from ._inputs import InputError
 from ._request import Kind
+from ._splitting import Splitter
 
 LINE = "__vacate_line__"  # the column of a chunk that has its rows' line numbers
+SPLIT = "__vacate_split__"  # and the number of each row's split, if the file is divided
 _CHUNK_ROWS = 32_768
 _CHUNK_BYTES = 32 << 20
 
@@ -58,6 +60,7 @@ class Spooled:
     all_lists: bool
     names: dict[str, None]  # all its columns, also those that are not kept
     rows: int = 0
+    divided: collections.Counter[int] = field(default_factory=collections.Counter)  # its rows, by the split's number
     chunks: list[str] = field(default_factory=list)
     profiles: dict[str, TextProfile | ArrowProfile] = field(default_factory=dict)
     nans: dict[str, str] = field(default_factory=dict)  # the first place of one in each column
@@ -73,6 +76,7 @@ def spool(
     folder: Path,
     constants: Mapping[str, pa.Scalar],
     keeps: Callable[[str], bool],
+    splitter: Splitter | None,
     on_rows: Callable[[int], None],
 ) -> Spooled:
     """`constants` are further columns. All of a CSV file's are profiled, since one tells how another writes numbers."""
@@ -89,10 +93,14 @@ def spool(
             raise InputError(f"{file.path} has two columns of one name, {twice[0]!r}. Rename one.")
         columns = {name: pa.repeat(value, len(read)) for name, value in constants.items()} | dict(pairs)
         file.names |= dict.fromkeys(columns)
+        ours = {} if lines is None else {LINE: lines}
+        if splitter:
+            ours[SPLIT] = splitter.numbers(columns, len(read), file.path)
+            file.divided.update(dict(enumerate(np.bincount(ours[SPLIT]).tolist())))
         columns = {name: cells for name, cells in columns.items() if keeps(name) or name in file.profiles}
         _profile(file, columns, len(read), lines)
         columns = {name: cells for name, cells in columns.items() if keeps(name)}
-        batch = pa.record_batch(columns | {LINE: lines} if lines is not None else columns or {"": pa.nulls(len(read))})
+        batch = pa.record_batch(columns | ours or {"": pa.nulls(len(read))})
         if pending and (pending[0].schema != batch.schema or _is_full(pending)):
             _write(file, pending, folder)
         pending.append(batch)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .._options import Options
 from .._stage import Stage
@@ -27,21 +27,27 @@ def _transform(
     types: Mapping[str, str] | None = None,
     encoding: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    skip_rows: int | None = None,
+    skip_footer: int | None = None,
+    split: Mapping[str, float] | None = None,
+    split_by: str | Sequence[str] | None = None,
+    output: Literal["tfrecord", "parquet"] = "tfrecord",
 ) -> Transformed:
     """Analyse the first split of `inputs` with `preprocessing_fn`, and transform every split.
 
     In place of the function, an earlier `Transformed` or its `transform_dir` is applied as it is.
     """
+    arguments = dict(locals())
     try:
-        import charset_normalizer  # noqa: F401
+        import chardet  # noqa: F401
         import fsspec  # noqa: F401
         import tensorflow_transform.beam  # noqa: F401
+        import xopen  # noqa: F401
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"vacate.tft needs {error.name}; install vacate with its 'tft' extra") from None
     from . import _job
 
-    how = feature_spec, columns, separator, batch_size, workers, beam_args, fill, types, encoding, storage_options
-    return _job.run(checked(preprocessing_fn, inputs, *how))
+    return _job.run(checked(**arguments))
 
 
 _transform._for_resume_key = for_key  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The Beam steps around Transform: chunks in as RecordBatches, and TFRecords out."""
+"""The Beam steps around Transform: chunks in as RecordBatches, and TFRecords or Parquet out."""
 
 import os
 import uuid
@@ -9,14 +9,18 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
 import tensorflow as tf
 from tfx_bsl.coders import example_coder
 
+from . import _tables
 from ._columns import ARROW_TYPES, Column, ParseOptions, conform
-from ._spool import read_chunk, write_chunk
+from ._spool import SPLIT, read_chunk, write_chunk
 
 POSITION = "__vacate_position__"  # rides past preprocessing_fn, so that output files keep the rows' order
 _CHUNK_STRIDE = 1 << 32
+_ROW_GROUP_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Chunk:
     number: int
     path: str
     spelling: ParseOptions
+    split: int | None = None  # the number of the split whose rows are meant, if the file is divided
+
+    def read(self) -> pa.Table:
+        table = read_chunk(self.path)
+        return table if self.split is None else table.filter(pc.equal(table[SPLIT], self.split))
 
 
 def arrow_schema(columns: Sequence[Column]) -> pa.Schema:
@@ -36,7 +45,7 @@ class ReadChunk(beam.DoFn):  # type: ignore[misc]
         self._columns, self._batch_size, self._tally = columns, batch_size, tally
 
     def process(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
-        table = read_chunk(chunk.path)
+        table = chunk.read()
         for number, start in enumerate(range(0, table.num_rows, self._batch_size)):
             rows = table.slice(start, self._batch_size)
             arrays = [
@@ -52,17 +61,56 @@ class ReadChunk(beam.DoFn):  # type: ignore[misc]
                 tally.write(f"{rows.num_rows}\n")
 
 
-class WriteRecords(beam.DoFn):  # type: ignore[misc]
+class _RecordFile:
+    def __init__(self, path: str, schema: Any) -> None:
+        self._encoder, self._writer = example_coder.RecordBatchToExamplesEncoder(schema), tf.io.TFRecordWriter(path)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        for record in self._encoder.encode(batch):
+            self._writer.write(record)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _ParquetFile:
+    """Strings are bytes here. Whether a column is text is known only once all files are written."""
+
+    def __init__(self, path: str, schema: Any) -> None:
+        self._schema, self._features = schema, _tables.features_of(schema)
+        self._writer = pa.parquet.ParquetWriter(path, _tables.nested({}, 0, self._features).schema)
+        self._pending: list[pa.Table] = []
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        if any(one.is_ragged for one in self._features):  # Transform names and nests these in a way of its own
+            records = example_coder.RecordBatchToExamplesEncoder(self._schema).encode(batch)
+            batch = example_coder.ExamplesToRecordBatchDecoder().DecodeBatch(records)
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        self._pending.append(_tables.nested(columns, batch.num_rows, self._features))
+        if sum(one.nbytes for one in self._pending) >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._writer.write_table(pa.concat_tables(self._pending))
+        self._pending = []
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+
+class WriteFiles(beam.DoFn):  # type: ignore[misc]
     """Writes each run of consecutive batches to a file, and emits (first position, path, rows).
 
     Only files whose bundle the runner commits are emitted, so a retried bundle adds no rows.
     """
 
-    def __init__(self, schema: Any, folder: str) -> None:
+    def __init__(self, schema: Any, folder: str, output: str) -> None:
         self._schema, self._folder = schema, folder
+        self._kind = _ParquetFile if output == "parquet" else _RecordFile
 
     def start_bundle(self) -> None:
-        self._encoder = example_coder.RecordBatchToExamplesEncoder(self._schema)
         self._files: list[list[Any]] = []
         self._writer: Any = None
         self._next = -1
@@ -75,9 +123,8 @@ class WriteRecords(beam.DoFn):  # type: ignore[misc]
         if position != self._next:
             self._close()
             self._files.append([position, os.path.join(self._folder, uuid.uuid4().hex), 0])
-            self._writer = tf.io.TFRecordWriter(self._files[-1][1])
-        for record in self._encoder.encode(batch.select([name for name in batch.schema.names if name != POSITION])):
-            self._writer.write(record)
+            self._writer = self._kind(self._files[-1][1], self._schema)
+        self._writer.write(batch.select([name for name in batch.schema.names if name != POSITION]))
         self._files[-1][2] += batch.num_rows
         self._next = position + 1
 

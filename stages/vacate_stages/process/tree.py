@@ -63,7 +63,7 @@ class Setup:
     keep_open: Sequence[int]  # the supervisor holds these until the tree is dead
     descriptors: Sequence[int]  # the worker gets copies of these
     before_relaying: Callable[[], None]  # what follows runs the user's streams and handlers, and may block
-    on_progress: Callable[[str], None]
+    on_progress: Callable[[str, int | None, int | None], None]
     on_growth: Callable[[], bool]  # says whether the worker may go on
     on_importing: Callable[[str], None]
     keep_warm: KeepWarm | None = None
@@ -209,7 +209,7 @@ class ProcessTree:
             self.prompts.add(adopt(fds[0]))
         elif isinstance(message, Progress):
             self._setup.before_relaying()
-            self._setup.on_progress(message.text)
+            self._setup.on_progress(message.text, message.done, message.total)
         elif isinstance(message, Fallback):
             self.fallback = message
         elif isinstance(message, Grew | Leaving):

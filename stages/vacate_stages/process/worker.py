@@ -49,10 +49,10 @@ from .warmth import Warmth
 _current: "_Worker | None" = None  # for the functions below, which a stage's own code calls
 
 
-def progress(text: str) -> None:
+def progress(text: str, done: int | None = None, total: int | None = None) -> None:
     """Tell the caller how far the stage has come."""
     if _current:
-        _current.channel.send(Progress(text))
+        _current.channel.send(Progress(text, done, total))
 
 
 def offer_fallback(env: dict[str, str], text: str) -> None:
