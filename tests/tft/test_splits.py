@@ -28,7 +28,10 @@ def test_a_row_keeps_its_split_whatever_is_added_reordered_or_saved_another_way(
             as_csv(ROWS[::-1], pattern="{2};{1}.0;{0}", header="word;user;id"),
         ],
         parquet(id=ids, user=list(map(float, users)), word=words, __index_level_0__=ids[::-1]),
-        save("".join(json.dumps({"id": n, "user": user, "word": word, "x": None}) + "\n" for n, user, word in ROWS)),
+        save(
+            "".join(json.dumps({"id": n, "user": user, "word": word, "x": None}) + "\n" for n, user, word in ROWS),
+            "rows.jsonl",
+        ),
     ):
         again = ids_by_split(inputs, split=SHARES)
         assert {name: sorted(set(ids) - {9000}) for name, ids in again.items()} == first
