@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -168,15 +169,23 @@ def notebook():
 
     manager, kernel = start_new_kernel(kernel_name="python3", extra_arguments=["--HistoryManager.enabled=False"])
 
-    def cell(code):
-        shown = []
-        kernel.execute_interactive(code, timeout=200, output_hook=lambda message: shown.append(message["content"]))
+    def cell(code, interrupt_at=None):
+        def hear(message):
+            cell.shown.append(message["content"])
+            if interrupt_at and interrupt_at in message["content"].get("text", ""):
+                manager.interrupt_kernel()
+
+        cell.shown = []
+        kernel.execute_interactive(textwrap.dedent(code).lstrip(), timeout=200, output_hook=hear)
+        cell.traceback = re.sub(
+            r"\x1b\[[\d;]*m", "", "\n".join(line for one in cell.shown for line in one.get("traceback", ()))
+        )
         return "".join(
             one.get("text", "")
             + one.get("ename", "")
             + one.get("evalue", "")
             + one.get("data", {}).get("text/html", "")
-            for one in shown
+            for one in cell.shown
         )
 
     try:

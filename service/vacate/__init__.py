@@ -24,3 +24,8 @@ else:
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), "beam", "tfdata", "tft", "tfx"]
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    """For ``%load_ext vacate``, which adds ``%%vacate``."""
+    _importlib.import_module(f"{__name__}._notebook.magic").install(shell)

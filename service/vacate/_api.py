@@ -2,9 +2,10 @@
 
 from vacate_monitors.verdict import Verdict
 
+from ._commands import command
 from ._core.reservation import reserve
-from ._core.warm import release
 from ._errors import (
+    CommandError,
     DeviceError,
     MemoryLimitError,
     MemoryNotReleasedError,
@@ -18,9 +19,12 @@ from ._events import Event, EventKind
 from ._graph.coordinator import run
 from ._nodes import Node
 from ._report import Report, Result, Status
+from ._servers import Server, server
+from ._sessions import release
 from ._stage import Stage, checkpoint_dir, output_dir, stage
 
 __all__ = [
+    "CommandError",
     "DeviceError",
     "Event",
     "EventKind",
@@ -29,6 +33,7 @@ __all__ = [
     "Node",
     "Report",
     "Result",
+    "Server",
     "Stage",
     "StageCrashedError",
     "StageError",
@@ -38,10 +43,12 @@ __all__ = [
     "Verdict",
     "WorkspaceError",
     "checkpoint_dir",
+    "command",
     "output_dir",
     "release",
     "reserve",
     "run",
+    "server",
     "stage",
 ]
 

@@ -23,6 +23,13 @@ class StageCrashedError(VacateError):
     signal: int | None = None  # the one that killed the worker
 
 
+class CommandError(VacateError):
+    """A command's program has failed. `returncode` is negative for a signal, and `stderr` has its last lines."""
+
+    returncode: int = 1
+    stderr: str = ""
+
+
 class StageTimeoutError(VacateError, TimeoutError):
     """The stage ran past its `timeout`."""
 

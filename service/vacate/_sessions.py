@@ -1,5 +1,6 @@
 """`stage.session`: what a stage returns stays in its worker, and a handle calls it there."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -9,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from vacate_stages.messages import Sealed
 
+from ._core import warm
 from ._core.admission.deadlocks import DeadlockGuard
 from ._core.cancel import Cancel, Level, NotStarted
 from ._core.gate import Outcome, not_released
@@ -16,10 +18,14 @@ from ._core.randomness import Loan
 from ._core.request import Call, inherit
 from ._core.running.loaded_worker import LoadedWorker
 from ._core.spec import StageSpec
-from ._errors import MemoryNotReleasedError, StageError
+from ._errors import MemoryLimitError, MemoryNotReleasedError, StageCrashedError, StageError
+from ._events import log
 from ._report import Report, Status
 
 T = TypeVar("T")
+
+_left_open: list["StageSession[Any]"] = []  # by `open`, the oldest first
+os.register_at_fork(after_in_child=_left_open.clear)
 
 
 class StageSession(Generic[T]):
@@ -34,14 +40,28 @@ class StageSession(Generic[T]):
     def report(self) -> Report | None:
         return self._worker.outcome.report if self._worker and self._worker.outcome else None
 
+    def open(self) -> T:
+        """Start it outside a `with` block. It stays until `close`, `vacate.release()` or the end of the program."""
+        handle = self.__enter__()
+        _left_open.append(self)
+        atexit.unregister(_close_at_exit)
+        atexit.register(_close_at_exit)  # only now, so that it runs before the templates are shut down
+        return handle
+
+    def close(self) -> None:
+        """End the worker and verify it, as the end of a `with` block does. It does nothing to a closed session."""
+        self.__exit__(None, None, None)
+
     def __enter__(self) -> T:
         if self._guard:
-            raise RuntimeError(f"{self._spec.who} is open already. For a second worker, call .session(...) again.")
+            raise RuntimeError(f"{self._spec.who} is open already. Close it first, or make a second one.")
         self._worker = _Worker(self._spec)
         self._guard = DeadlockGuard({self._worker.start(self._call)})
         return cast(T, Handle(self._worker))
 
     def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
+        if self in _left_open:
+            _left_open.remove(self)
         if self._guard and self._worker:
             self._guard.close()
             self._guard = None
@@ -49,6 +69,23 @@ class StageSession(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<vacate {self._spec.who}, {'open' if self._guard else 'closed'}>"
+
+
+def release() -> list[Report]:
+    """End this process's warm workers, and the sessions and servers from `open`. Gives their verified reports."""
+    sessions, reports = list(_left_open), list[Report]()
+    with contextlib.ExitStack() as ending:  # one that fails does not keep the others open
+        ending.callback(lambda: reports.extend(warm.release()))
+        for session in sessions:
+            ending.callback(session.close)
+    return [*(one.report for one in sessions if one.report), *reports]
+
+
+def _close_at_exit() -> None:
+    for session in _left_open[::-1]:
+        session.__exit__(SystemExit, leaving := SystemExit(), None)  # which waits for no other thread's call
+        for note in getattr(leaving, "__notes__", ()):
+            log.warning("vacate: %s", note)
 
 
 class _Worker:
@@ -126,12 +163,14 @@ class _Worker:
             raise held from error or (None if isinstance(outcome.error, MemoryNotReleasedError) else outcome.error)
         elif outcome.error and not (error or told):
             raise outcome.error
+        elif isinstance(outcome.error, StageCrashedError | MemoryLimitError) and not told:
+            raise outcome.error from error  # the block's error is most likely its consequence
 
     def _raise_its_error(self) -> NoReturn:
         error, told, self._told = self.outcome.error if self.outcome else None, self._told, True
         if error and not told:
             raise error
-        why = "an earlier failure ended its worker" if error else "its `with` block has ended"
+        why = "an earlier failure ended its worker" if error else "its `with` block has ended, or it was told to close"
         closed = StageError(f"{self.spec.who} is closed, since {why}. Open a new one with .session(...).")
         closed.report = self.outcome.report if self.outcome else None
         raise closed from error

@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from vacate_stages.messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Inherited
 from vacate_stages.process import jobs
+from vacate_stages.reach import vars_of
 
 from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
@@ -38,7 +39,9 @@ class Stage(Generic[P, T]):
 
     def __init__(self, function: Callable[P, T], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._spec = StageSpec(function, options.name or _name_of(function), options)
+        self._spec = StageSpec(
+            function, options.name or _name_of(function), options, code=vars_of(function).get("_runs", ())
+        )
         if inspect.isfunction(function):  # tools such as Dagster read a callable object's annotations from here
             vars(self)["__call__"] = functools.wraps(function)(lambda *args, **kwargs: self(*args, **kwargs))
             vars(self)["__signature__"] = inspect.signature(function)

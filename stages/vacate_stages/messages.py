@@ -6,7 +6,7 @@
     caller -> supervisor    Begin, then perhaps Deadline, Signal or Stop
     caller -> worker        Start; any number of Job; Finish, unless a Job was the last
     worker -> caller        Accepted; Done for each Job but the last; Leaving
-                            and at any time Log, Warned, Covered, Prompt, Progress, Fallback, Importing or Grew
+                            and at any time Log, Warned, Covered, Prompt, Shown, Progress, Fallback, Importing or Grew
 
 After Grew and Leaving, the worker pauses until the channel that comes with them is closed. Meanwhile it answers each
 Count there with Counted.
@@ -124,6 +124,7 @@ class Start:
     descriptors: tuple[int, ...] = ()
     keep_warm: KeepWarm | None = None
     coverage: dict[str, Any] | None = None
+    has_display: bool = False  # the caller is IPython, which can show more than text
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,14 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """A call for the caller's IPython display. The worker waits until the pipe that comes with it is closed."""
+
+    method: Literal["publish", "clear_output"]
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Importing:
     """The stage has begun to import a slow library that its template lacks."""
 
@@ -225,11 +234,12 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["raised", "out_of_memory", "no_room", "exited", "transport"]
+    kind: Literal["raised", "out_of_memory", "no_room", "exited", "transport", "program", "server"]
     summary: str
     traceback: str = ""
     exception: bytes | None = None
     may_fit_in_one_piece: bool = False  # its framework ran out of memory with enough free, but scattered
+    exit_code: int | None = None  # of the program or the server that the worker ran; negative for a signal
 
 
 class Sealed(NamedTuple):

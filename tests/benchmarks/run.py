@@ -137,7 +137,7 @@ def monitoring():
 def flights():
     job("prepare_flights")
     ways = {
-        "vacate, CSV to Parquet": ("flights_with_vacate", "csv", "parquet"),
+        "vacate": ("flights_with_vacate", "csv", "parquet"),
         "vacate, Parquet to Parquet": ("flights_with_vacate", "parquet", "parquet"),
         "vacate, CSV to TFRecords": ("flights_with_vacate",),
         "TFXIO by hand": ("flights_by_hand",),
@@ -145,7 +145,7 @@ def flights():
     times = {name: [] for name in ways}
     for _, name in itertools.product(range(3), ways):
         times[name].append(job(*ways[name])[1])
-    show("The flights job, imports included", times)
+    show("The flights job from CSV to Parquet, imports included", times)
 
 
 def streaming():

@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import dataclasses
 import os
 import shutil
 import signal
@@ -19,12 +18,10 @@ from vacate_stages.process import command as program
 from vacate_stages.process.tree import ProcessTree
 
 from .._core import direct
-from .._core.gate import Gate
 from .._core.spec import RunContext, StageSpec
-from .._errors import StageCrashedError, StageTimeoutError, VacateError
+from .._errors import CommandError, StageCrashedError, StageTimeoutError, VacateError
 from .._options import Options
 from .._report import Status
-from .._store import publishing
 from . import terminal
 from .terminal import say, stop
 
@@ -86,10 +83,8 @@ def _run(argv: list[str], options: Options) -> int:
     signals = _Signals(shares_group=group is not None)
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     name = options.name or os.path.basename(argv[0])
-    gate = Gate(options, direct.DropWithheld())  # a command that fails has a result too: its exit code
-    options = dataclasses.replace(options, publish_to=None)
     spec = StageSpec(
-        program.run,
+        program.run_as_a_shell_would,
         name,
         options,
         tuple(descriptors),
@@ -99,9 +94,7 @@ def _run(argv: list[str], options: Options) -> int:
     )
     caller = RunContext(on_start=signals.forward_to)
     try:
-        if gate.publish_to:
-            publishing.check(gate.publish_to)
-        arguments = argv, group, signals.ignored, bool(gate.publish_to), _place_in_input()
+        arguments = argv, group, signals.ignored, bool(options.publish_to), _place_in_input()
         outcome = direct.call(spec, arguments, {}, direct.DropWithheld(), caller)
     except VacateError as error:
         stop(str(error), terminal.FAILED)
@@ -109,21 +102,22 @@ def _run(argv: list[str], options: Options) -> int:
         outcome.warn()
         failure = f"{outcome.error} " if outcome.report.status is Status.FAILED else ""
         stop(failure + outcome.unreleased, terminal.WITHHELD)
-    try:
-        result = outcome.result()
-    except VacateError as error:
-        if isinstance(error, StageCrashedError) and error.signal:
-            say(f"vacate: {error}")
-            return -error.signal
-        stop(str(error), TIMED_OUT if isinstance(error, StageTimeoutError) else terminal.FAILED)
-    if strays := result.report.killed_processes:
+    outcome.warn()
+    report, failed = outcome.report, outcome.error
+    if isinstance(failed, StageCrashedError) and failed.signal:
+        say(f"vacate: {failed}")
+        return -failed.signal
+    if failed and not isinstance(failed, CommandError):
+        stop(str(failed), TIMED_OUT if isinstance(failed, StageTimeoutError) else terminal.FAILED)
+    if strays := report.killed_processes:
         say(f"vacate: ended what the command left running: {', '.join(f'{one.name} ({one.pid})' for one in strays)}")
-    code: int = result.value
-    if gate.publish_to and not code:
-        if refusal := gate.hand_over(outcome).error:
-            stop(str(refusal), terminal.FAILED)
-        shutil.rmtree(result.report.output_dir.parent if result.report.output_dir else "", ignore_errors=True)
-    return code
+    if isinstance(failed, CommandError):
+        if failed.returncode in (126, 127):  # it may never have started, and so has said nothing itself
+            say(f"vacate: {failed}")
+        return failed.returncode
+    if options.publish_to and report.output_dir:
+        shutil.rmtree(report.output_dir.parent, ignore_errors=True)
+    return 0
 
 
 def _exit_like(code: int) -> None:

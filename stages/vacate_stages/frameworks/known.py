@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from . import FRAMEWORKS, absl, faker, gin, keras, mlflow, numpy, optuna, pandas, sklearn, standard, wandb
+from . import FRAMEWORKS, absl, faker, gin, keras, matplotlib, mlflow, numpy, optuna, pandas, sklearn, standard, wandb
 from .base import Library
 
 LIBRARIES: dict[str, Library] = {
@@ -17,6 +17,7 @@ LIBRARIES: dict[str, Library] = {
         keras.Keras(),
         keras.TfKeras(),
         pandas.Pandas(),
+        matplotlib.Matplotlib(),
         sklearn.ScikitLearn(),
         faker.Faker(),
         absl.Flags(),

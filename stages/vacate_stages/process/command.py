@@ -1,11 +1,12 @@
-"""The stage behind `vacate exec`: start a program as the caller's shell would have, and wait for it."""
+"""Run a program as a stage: for `vacate.command`, or with the caller's shell's manners for `vacate exec`."""
 
 import errno
 import fcntl
 import os
-import resource
 import signal
-import sys
+import subprocess
+from collections.abc import Mapping
+from typing import Any
 
 from ..limits import oom_detection
 from ..messages import OUTPUT_VARIABLE
@@ -14,14 +15,38 @@ from . import worker
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 MOST_DESCRIPTORS = 200
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 
 
-def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool, input_at: int | None) -> int:
-    """The program's exit code, negative for a signal.
+def start(argv: list[str], env: Mapping[str, str], **more: Any) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(argv, env={**os.environ, **env}, stdin=subprocess.DEVNULL, **more)
+    except OSError as error:
+        raise _not_started(argv[0], error) from None
 
-    In the caller's process `group`, it has the caller's terminal: Ctrl-C, Ctrl-Z and prompts work.
-    """
+
+def check(code: int) -> None:
+    """Fail the stage unless the program has succeeded."""
+    if code and oom_detection.was_noted():
+        raise ReportedError("no_room", "ran out of GPU memory")
+    if code:
+        oom_detection.note("failed")
+        raise ReportedError("program", how_it_ended(code), code)
+
+
+def how_it_ended(code: int) -> str:
+    names = {number.value: number.name for number in signal.Signals}
+    return f"exited with code {code}" if code >= 0 else f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _not_started(name: str, error: OSError) -> ReportedError:
+    text = f"could not start {name!r}: {error.strerror}. Check its name, its rights, and the PATH"
+    return ReportedError("program", text, 127 if error.errno == errno.ENOENT else 126)
+
+
+def run_as_a_shell_would(
+    argv: list[str], group: int | None, ignored: list[int], publishes: bool, input_at: int | None
+) -> None:
+    """In the caller's process `group`, the program has the caller's terminal: Ctrl-C, Ctrl-Z and prompts work."""
     if publishes:
         os.makedirs(os.environ[OUTPUT_VARIABLE], exist_ok=True)
     passed = worker.passed_descriptors()
@@ -44,26 +69,11 @@ def run(argv: list[str], group: int | None, ignored: list[int], publishes: bool,
             setsigdef={*FORWARDED, signal.SIGPIPE, signal.SIGXFSZ} - set(ignored),
         )
     except OSError as error:
-        print(f"vacate: {argv[0]}: {error.strerror}", file=sys.stderr)
-        return 127 if error.errno == errno.ENOENT else 126
+        raise _not_started(argv[0], error) from None
     while True:
         received = signal.sigwaitinfo(waited_for)
         if received.si_signo != signal.SIGCHLD:
             if received.si_pid == os.getppid():  # from the supervisor, not from the program's own `kill 0`
                 os.kill(pid, received.si_signo)
         elif (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            return _passed_on(os.waitstatus_to_exitcode(ended[1]))
-
-
-def _passed_on(code: int) -> int:
-    """If the program crashed, so does the worker: it then counts for `retries` like any crash."""
-    if code and oom_detection.was_noted():
-        raise ReportedError("no_room", "ran out of GPU memory")
-    if code:
-        oom_detection.note("failed")
-    if -code in _CRASHES:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if -code != signal.SIGKILL:
-            signal.signal(-code, signal.SIG_DFL)
-        signal.raise_signal(-code)
-    return code
+            return check(os.waitstatus_to_exitcode(ended[1]))

@@ -36,12 +36,13 @@ from ..messages import (
     Log,
     Progress,
     Prompt,
+    Shown,
     Signal,
     Start,
     Stop,
     Warned,
 )
-from ..transport import logs, warning_relay
+from ..transport import displays, logs, warning_relay
 from ..transport.output import Relay
 from . import covering, debugging, tagging
 from .channel import Channel, readable
@@ -141,6 +142,10 @@ class ProcessTree:
         """Reads nothing, so any thread may call it."""
         readable([self._worker.supervisor.fileno()], timeout)
 
+    def last_lines(self) -> str:
+        """Of its standard error, or else of its standard output."""
+        return next(filter(None, map(Relay.last_lines, reversed(self._relays))), "")
+
     def count(self, device: str, context: int | None, *, may_measure: bool) -> Counted | None:
         """Ask a worker that has paused what it holds on a device. None if it does not say in time."""
         if (pause := self._pause) is None or not pause.send(Count(device[4:], context, may_measure)):
@@ -207,6 +212,12 @@ class ProcessTree:
             for relay in self._relays:
                 relay.drain()
             self.prompts.add(adopt(fds[0]))
+        elif isinstance(message, Shown) and fds:
+            self._setup.before_relaying()
+            with contextlib.closing(adopt(fds[0])):
+                for relay in self._relays:
+                    relay.drain()
+                displays.deliver(message)
         elif isinstance(message, Progress):
             self._setup.before_relaying()
             self._setup.on_progress(message.text, message.done, message.total)
@@ -258,4 +269,5 @@ class ProcessTree:
             descriptors=tuple(setup.descriptors),
             keep_warm=setup.keep_warm,
             coverage=covering.settings(),
+            has_display=displays.are_shown(),
         )

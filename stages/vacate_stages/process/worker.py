@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from .. import frameworks
 from ..frameworks import cuda
@@ -38,7 +39,7 @@ from ..messages import (
 )
 from ..preload import importing, libraries
 from ..reads import noting
-from ..transport import failures, logs, values, warning_relay
+from ..transport import displays, failures, logs, values, warning_relay
 from . import counting, covering, debugging, finishing, reaper, tagging, threads, writers
 from .channel import Channel, readable
 from .growth import Growth
@@ -70,6 +71,13 @@ def before_leaving(callback: Callable[[], None]) -> None:
     """Call it after the last job, before threads are awaited. What it raises fails the stage."""
     if _current:
         _current.last_callbacks.append(callback)
+
+
+def fail_now(error: BaseException) -> NoReturn:
+    """From any thread, during a job or between two: end the worker, with this as the stage's failure."""
+    assert _current
+    _current.leave(Leaving(None, failures.describe(error), False, (), frozenset(), waits=False))
+    os._exit(1)
 
 
 def check_growth(seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
@@ -122,6 +130,8 @@ class _Worker:
             noting.install_in_child()
             logs.forward(start.logging, channel)
             self._coverage = covering.Meter(start.coverage) if start.coverage else None
+            if start.has_display:
+                displays.forward(channel)
             for name in start.preload:
                 importlib.import_module(name)
         except BaseException as error:
@@ -154,7 +164,7 @@ class _Worker:
         self._send_coverage()
         loaded = cuda.loaded()
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
-        self._leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
+        self.leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
 
     def _run(self, job: Job) -> Sealed | Failure:
         if not job.watching:
@@ -234,7 +244,7 @@ class _Worker:
                 ours.send(counting.count(question))
         return sent
 
-    def _leave(self, leaving: Leaving) -> None:
+    def leave(self, leaving: Leaving) -> None:
         if self._pause(leaving) if leaving.waits else self.channel.send(leaving):
             return
         draft = Path(self._start.folder, LEAVING_FILE + ".draft")

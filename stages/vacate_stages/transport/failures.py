@@ -23,9 +23,11 @@ class WorkerTraceback(Exception):
 class ReportedError(Exception):
     """Raised by our own code in a worker. The caller words its error from `kind`; the text follows the stage's name."""
 
-    def __init__(self, kind: Literal["exited", "no_room"], text: str) -> None:
+    def __init__(
+        self, kind: Literal["exited", "no_room", "program", "server"], text: str, exit_code: int | None = None
+    ) -> None:
         super().__init__(text)
-        self.kind = kind
+        self.kind, self.exit_code = kind, exit_code
 
 
 def describe(error: BaseException) -> Failure:
@@ -33,7 +35,7 @@ def describe(error: BaseException) -> Failure:
     if isinstance(error, SystemExit):
         return Failure("exited", f"called sys.exit({error.code!r}) and returned no result", text)
     if isinstance(error, ReportedError):
-        return Failure(error.kind, str(error))
+        return Failure(error.kind, str(error), exit_code=error.exit_code)
     summary, short, may_fit = type(error).__name__, False, False
     with contextlib.suppress(Exception):
         summary += f": {error}" if str(error) else ""

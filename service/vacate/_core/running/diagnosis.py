@@ -5,9 +5,19 @@ import signal
 from vacate_monitors.units import format_size
 from vacate_stages.limits.caps import LEAST_ALLOWANCE, PREALLOCATE
 from vacate_stages.messages import Ended, Failure, Fallback
+from vacate_stages.process.command import how_it_ended
 from vacate_stages.transport import exceptions, failures
 
-from ..._errors import MemoryLimitError, StageCrashedError, StageError, StageTimeoutError, VacateError, remedy_for
+from ..._display.text import plain
+from ..._errors import (
+    CommandError,
+    MemoryLimitError,
+    StageCrashedError,
+    StageError,
+    StageTimeoutError,
+    VacateError,
+    remedy_for,
+)
 from ..spec import StageSpec
 from .budgets import Breach
 
@@ -22,6 +32,7 @@ _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGABRT: "Native code gave up; its message is above, on stderr",
     signal.SIGBUS: "A mapped file may have been truncated, or /dev/shm may be full",
 }
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 _ERRORS = {"exited": StageCrashedError, "no_room": MemoryLimitError, "transport": StageError}
 
 
@@ -42,12 +53,22 @@ def of_death(spec: StageSpec, ended: Ended) -> BaseException:
 
 
 def _death(code: int | None) -> str:
-    if code is None:
-        return "and the template were both killed"
-    if code >= 0:
-        return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return "and the template were both killed" if code is None else how_it_ended(code)
+
+
+def of_program(spec: StageSpec, failure: Failure, last_lines: str) -> BaseException:
+    """The program that the worker ran has failed. A crash counts for `retries`, as the worker's own would."""
+    code = failure.exit_code or 0
+    hint = f" {_SIGNAL_HINTS[-code]}." if -code in _SIGNAL_HINTS else ""
+    text = f"{spec.who} {failure.summary}.{hint}"
+    text += f" Its last output was:\n{plain(last_lines, one_line=False)}" if last_lines else ""
+    if failure.kind == "server" or -code in _CRASHES:
+        crash = StageCrashedError(text)
+        crash.signal = max(0, -code) or None
+        return crash
+    error = CommandError(text)
+    error.returncode, error.stderr = code, last_lines
+    return error
 
 
 def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int | None) -> BaseException:

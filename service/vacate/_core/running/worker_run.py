@@ -329,6 +329,8 @@ class WorkerRun:
 
     def _of_failure(self, sent: _Sent, failure: Failure) -> BaseException:
         spec, budget = dataclasses.replace(self._spec, item=sent.item), min(self._place.budgets.values(), default=None)
+        if failure.exit_code is not None:
+            return diagnosis.of_program(spec, failure, self._tree.last_lines())
         return diagnosis.of_failure(spec, failure, budget, self._monitor.gpu_peak())
 
     def _verify(self) -> Judgement:

@@ -1,0 +1,1 @@
+"""`%%vacate`: a notebook's cell as a stage."""

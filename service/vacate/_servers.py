@@ -1,0 +1,62 @@
+"""`vacate.server`: a program that serves for the length of a block, as a session."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Self, Unpack
+
+from vacate_stages.process import serving
+
+from ._commands import Word, checked_argv, name_of
+from ._core.spec import StageSpec
+from ._options import Options, StageOptions
+from ._report import Report
+from ._sessions import StageSession
+
+
+class Server:
+    """A context manager, made by `vacate.server`. It has its `url` and `port` once it is ready."""
+
+    def __init__(self, session: StageSession[Any]) -> None:
+        self._session = session
+        self.port: int | None = None
+
+    @property
+    def url(self) -> str:
+        if not (url := serving.url_of(self.port)):
+            raise AttributeError("a server has a url once it is open, if its arguments or its env have {port}")
+        return url
+
+    @property
+    def report(self) -> Report | None:
+        """None until its processes have ended."""
+        return self._session.report
+
+    def open(self) -> Self:
+        """Start it outside a `with` block. It stays until `close`, `vacate.release()` or the end of the program."""
+        self.port = self._session.open().port
+        return self
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        self.port = self._session.__enter__().port
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
+        self._session.__exit__(kind, error, frames)
+
+    def __repr__(self) -> str:
+        return repr(self._session)
+
+
+def server(argv: Sequence[Word], /, *, ready: serving.Ready, **options: Unpack[StageOptions]) -> Server:
+    """Run a server in a `with` block. `ready` is a path that answers 200, or a function of the server's URL."""
+    words, checked = checked_argv(argv), Options(preload=()).changed(options)
+    with_port = {name: text for name, text in checked.env.items() if serving.PORT in text}
+    if not (callable(ready) or (isinstance(ready, str) and ready.startswith("/"))):
+        raise TypeError(f"ready must be a path such as '/health', or a function that says so, not {ready!r}")
+    if isinstance(ready, str) and not (with_port or any(serving.PORT in word for word in words)):
+        raise ValueError("a path as ready needs the server's port; write {port} in its arguments, or in its env")
+    spec = StageSpec(serving.RunningServer, checked.name or name_of(words), checked, kind="session", code=tuple(words))
+    return Server(StageSession(spec, (words, with_port, ready), {}))

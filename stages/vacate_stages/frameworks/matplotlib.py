@@ -1,0 +1,25 @@
+"""Matplotlib: its rcParams, and so the style that the caller has chosen."""
+
+from collections.abc import Collection
+from typing import Any
+
+from .base import Library
+
+_OF_THE_PROCESS = frozenset({"backend", "backend_fallback", "interactive"})
+
+
+class Matplotlib(Library):
+    name = "matplotlib"
+
+    def read_settings(self, module: Any) -> dict[str, Any]:
+        """Its own way to read them would choose a backend."""
+        return {name: value for name, value in dict.items(module.rcParams) if name not in _OF_THE_PROCESS}
+
+    def default_of(self, module: Any, name: str) -> Any:
+        return dict.get(module.rcParamsOrig, name)
+
+    def write_setting(self, module: Any, name: str, value: Any) -> None:
+        module.rcParams[name] = value
+
+    def matters_to(self, names: Collection[str]) -> bool:
+        return "savefig" in names
