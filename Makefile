@@ -123,12 +123,12 @@ $(VENV)-orchestrators/ready: $(VENV)/ready tests/orchestrators/constraints.txt
 $(VENV)-newest/ready: $(VENV)/ready
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.13
 	$(UV) pip install -q -p $(@D) --compile-bytecode -c constraints.txt -e ".[beam,report]" hypothesis ipykernel pandas pexpect \
-		pydantic pytest-cov pytest-timeout pytest-xdist scikit-learn
+		pydantic tqdm pytest-cov pytest-timeout pytest-xdist scikit-learn
 	touch $@
 
 # PyPI's PyTorch brings gigabytes of CUDA libraries; conda-forge has a CPU build.
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
 	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest \
-		sentence-transformers gin-config keras lightning mlflow-skinny optuna pandas wandb
+		sentence-transformers "transformers[serving]" datasets gin-config keras lightning mlflow-skinny optuna pandas wandb
 	touch $@

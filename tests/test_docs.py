@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import os
 import re
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import typer
 
 import vacate
-from support import ROOT, cli, python, write
+from support import ROOT, cli, notebook, python, write
 from vacate._cli import app
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,9 +22,10 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 # Programs written against these keep working: add to this, and never take away.
 PUBLIC = {
-    "vacate": "DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result Stage "
+    "vacate": "CommandError DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result "
+    "Server Stage "
     "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
-    "checkpoint_dir output_dir release reserve run stage",
+    "checkpoint_dir command output_dir release reserve run server stage",
     "vacate.beam": "IsolatedFlatMap IsolatedMap IsolatedParDo IsolatedRunInference",
     "vacate.tft": "Transformed transform",
 }
@@ -90,6 +92,13 @@ def test_the_simulated_demo_shows_the_failure_and_its_cure_and_no_noise(gpu):
     done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
     assert re.search(r"(?s)ran out of GPU memory.*Preprocessing is released.*got its 4 GiB", done.stdout), done.stderr
     assert done.stderr == ""
+
+
+def test_the_example_notebook_runs(gpu):
+    cells = json.loads((ROOT / "docs/examples/cells.ipynb").read_text())["cells"]
+    with notebook() as cell:
+        printed = "".join(cell("".join(one["source"])) for one in cells if one["cell_type"] == "code")
+    assert re.search(r"(?s)Wall time.*<th>explained</th>.*accuracy: 0\.9\d\nreleased\n$", printed), printed
 
 
 def test_trees_learn_from_the_transformed_flights():

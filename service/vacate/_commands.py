@@ -31,7 +31,7 @@ class Program:
     def __init__(self, argv: list[str]) -> None:
         self.argv, self.__name__ = argv, name_of(argv)
         self._runs = tuple(argv)  # what a learned budget is kept under
-        self._for_resume_key = functools.partial(_with_its_files, argv)
+        self._for_resume_key = functools.partial(_with_its_file, argv[0])
 
     def __call__(self, *arguments: Any) -> Path:
         # Between two programs, as in a map, whatever the first has left must end, and its memory must come back.
@@ -73,10 +73,8 @@ def _as_words(given: Sequence[Any]) -> list[str]:
     return words
 
 
-def _with_its_files(
-    argv: list[str], args: Sequence[Any], kwargs: Mapping[str, Any], env: Mapping[str, str]
+def _with_its_file(
+    program: str, args: Sequence[Any], kwargs: Mapping[str, Any], env: Mapping[str, str]
 ) -> tuple[Any, Any, list[str]]:
-    """A resume key covers the files that texts name. So it gets the program's path, and each path after an `=`."""
-    program = shutil.which(argv[0], path=env.get("PATH"))
-    values = [word.partition("=")[2] for word in (*argv, *args) if isinstance(word, str) and "=" in word]
-    return (args, program, values), kwargs, []
+    """A resume key covers the files that its texts name, so it gets the program's whole path."""
+    return (*args, shutil.which(program, path=env.get("PATH"))), kwargs, []

@@ -1,13 +1,15 @@
 """A real model from Hugging Face, on the CPU."""
 
+import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
 import vacate
-from support import ROOT, python
+from support import ROOT, cli, python
 
 
 def test_the_example_embeds_pythons_reference_and_finds_answers_in_it(gpu):
@@ -17,6 +19,40 @@ def test_the_example_embeds_pythons_reference_and_finds_answers_in_it(gpu):
     summary, error, decorator = (part.splitlines()[-1] for part in done.stdout.split("\n\n"))
     assert summary.endswith("in 40 shards; the verdict is released.")
     assert "exception" in error.lower() and "decorator" in decorator.lower()
+
+
+def test_a_real_server_labels_and_two_ranks_learn_from_that_and_then_all_is_reused(gpu, monkeypatch):
+    from transformers import pipeline
+
+    def run():
+        done = cli("run", ROOT / "docs/examples/label_and_tune.py", "--resume", "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)["reports"]
+
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    reports = run()
+    assert [one["verdict"] for one in reports] == ["no_gpu", "released", "released"]
+    classify = pipeline("text-classification", str(Path(reports[-1]["output_dir"], "model")))
+    assert [one["label"] for one in classify(["The room was awful.", "The room was excellent."])] == [
+        "LABEL_0",
+        "LABEL_1",
+    ]
+    assert [one["status"] for one in run()] == ["reused"] * 3
+
+
+def test_a_session_serves_every_batch_of_a_dataset_from_one_worker():
+    import os
+
+    import datasets
+
+    class Model:
+        def label(self, texts):
+            return {"worker": [os.getpid()] * len(texts)}
+
+    rows = datasets.Dataset.from_dict({"text": list("abcde")})
+    with vacate.stage(Model).session() as model:
+        rows = rows.map(model.label, batched=True, batch_size=2, input_columns="text", new_fingerprint="first")
+    assert len({*rows["worker"], os.getpid()}) == 2
 
 
 def test_a_module_stays_in_a_session_and_its_tensors_come_back():

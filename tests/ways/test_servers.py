@@ -72,7 +72,7 @@ def test_the_timeout_bounds_only_the_wait_and_a_fault_in_ready_is_raised():
         pass
     with pytest.raises(ZeroDivisionError), vacate.server(["sleep", "600"], ready=lambda: 1 / 0):
         pass
-    with pytest.raises(ValueError, match="write {port}"):
+    with pytest.raises(ValueError, match=r"write \{port\}"):
         vacate.server(["sleep", "600"], ready="/")
 
 

@@ -20,6 +20,7 @@ _LONGEST_PATH = 4096
 _FEW_TEXTS = 50  # for which asking the file system costs less than listing folders
 _SAMPLED = 1000
 _FILE_NAME = re.compile(r"[\w./-]{0,200}\w\.[A-Za-z]\w{0,7}")
+_SETTING = re.compile(r"[\w.+-]+=(.+)")  # as in --input=rows.csv
 _HEAD_LENGTHS = (2, 4, 8)
 _MAGIC = re.compile(r"[*?[]")
 _WILDCARDS = re.compile(r"\[.*\]|[*?[]")
@@ -36,6 +37,7 @@ def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
     A file's change time is covered, which no program can set back, so contents need not be read.
     """
     hashed, count, folders = hashlib.sha256(), 0, set()
+    texts = [*texts, *(found[1] for text in texts if "=" in text and (found := _SETTING.fullmatch(text)))]
     todo = sorted({os.path.abspath(path) for text in _plausible(texts) for path in _matches(text)})
     attempts = f"{workspace / 'attempts'}{os.sep}"
     referred = {path.removeprefix(attempts).partition(os.sep)[0] for path in todo if path.startswith(attempts)}

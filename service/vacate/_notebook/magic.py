@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import sys
 import traceback
 from collections.abc import Callable
 from types import FunctionType
@@ -42,7 +43,10 @@ class _Cells:
         usual = shell.showtraceback
 
         def showtraceback(*args: Any, **kwargs: Any) -> Any:
-            self._explain(shell._get_exc_info(args[0] if args else kwargs.get("exc_tuple"))[1])
+            error = args[0][1] if args and args[0] else sys.exception()
+            self._explain(error)
+            if isinstance(error, SyntaxError) and (lines := vars(error).get("_render_traceback_")):
+                return shell._showtraceback(type(error), error, lines())  # IPython does not ask this kind
             return usual(*args, **kwargs)
 
         shell.showtraceback = showtraceback

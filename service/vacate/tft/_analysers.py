@@ -123,7 +123,7 @@ def _statistic(node: Any) -> str | None:
 
 def _shown(values: Any) -> str:
     shown = [f"{one:.6g}" if isinstance(one, float) else str(one) for one in values.ravel()[:_MOST_SHOWN].tolist()]
-    return ", ".join(shown) + f", and {values.size - len(shown):,} more" * (values.size > len(shown))
+    return ", ".join([*shown, f"and {values.size - len(shown):,} more"] if values.size > len(shown) else shown)
 
 
 def _outputs_of(pipeline: Any, kind: type) -> list[Any]:

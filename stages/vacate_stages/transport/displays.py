@@ -57,7 +57,7 @@ def shell() -> Any:
     pid = os.getpid()
 
     class Publisher(DisplayPublisher):
-        def publish(self, data: Any, metadata: Any = None, source: Any = None, **more: Any) -> None:  # type: ignore[override]
+        def publish(self, data: Any, metadata: Any = None, source: Any = None, **more: Any) -> None:
             data = {kind: one for kind, one in data.items() if kind != _WIDGET}
             _send(Shown("publish", {"data": data, "metadata": metadata, **more}), pid)
 

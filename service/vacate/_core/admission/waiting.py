@@ -23,8 +23,8 @@ _POLL_FOR_WARM_SECONDS = 0.01
 _TO_BEGIN_SECONDS, _BETWEEN_LOOKS_SECONDS = 0.03, 0.5
 _REMEDIES = {
     "never": "Ask for less, or make room",
-    "deadlock": "That cannot end while this waits. Run this before or after it, or give both budgets that fit together. "
-    "vacate.release() closes what open() has left open",
+    "deadlock": "That cannot end while this waits. Run this before or after it, or give both budgets that fit "
+    "together. vacate.release() closes what open() has left open",
 }
 _UNREADABLE_SECONDS = 5.0
 
