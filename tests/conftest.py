@@ -8,6 +8,7 @@ import pytest
 
 import simgpu
 import support
+import vacate
 from vacate_monitors import drivers
 from vacate_monitors.account import Account
 from vacate_monitors.drivers import nvml
@@ -52,8 +53,8 @@ def machine(request, monkeypatch):
 
 
 def _end_warm_workers():
-    if warm := sys.modules.get("vacate._core.warm"):
-        warm.release()
+    if "vacate._core.warm" in sys.modules:
+        vacate.release()
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # Programs written against these keep working: add to this, and never take away.
 PUBLIC = {
     "vacate": "CommandError DeviceError Event EventKind MemoryLimitError MemoryNotReleasedError Node Report Result "
-    "Server Stage "
+    "Server Stage StageCancelledError "
     "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
     "checkpoint_dir command output_dir release reserve run server stage",
     "vacate.beam": "IsolatedFlatMap IsolatedMap IsolatedParDo IsolatedRunInference",
@@ -40,12 +40,15 @@ PARAMETERS = {
     "fill types encoding storage_options skip_rows skip_footer split split_by output",
 }
 COMMANDS = {
-    "run": "--workspace --resume --max-workers --keep-going --json --on-unreleased --release-timeout",
+    "run": "--workspace --resume --max-workers --keep-going --json --on-unreleased --release-timeout "
+    "--priority --queue-timeout",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
-    "--env --name --gpu-ids --publish-to",
+    "--env --name --gpu-ids --publish-to --priority --queue-timeout",
     "transform": "--output --publish-to --split --split-by --also --fill --types --columns --separator --encoding "
     "--skip-rows --skip-footer --batch-size --workers --gpus --gpu-memory --workspace --resume",
     "status": "--watch --json",
+    "cancel": "",
+    "logs": "--stage --follow --workspace",
     "report": "--workspace --output",
     "serve": "--host --port",
     "doctor": "--record",

@@ -31,7 +31,11 @@ class CommandError(VacateError):
 
 
 class StageTimeoutError(VacateError, TimeoutError):
-    """The stage ran past its `timeout`."""
+    """The stage ran past its `timeout`, or waited past its `queue_timeout`."""
+
+
+class StageCancelledError(VacateError):
+    """The stage was ended with `vacate cancel`."""
 
 
 class MemoryLimitError(VacateError):
@@ -52,6 +56,8 @@ class WorkspaceError(VacateError):
 
 def remedy_for(error: OSError, otherwise: str) -> str:
     """What to do about an error of the system's, as a sentence with no full stop."""
+    if error.errno in (errno.ENOSYS, errno.ENOLCK):
+        return f"Its file system has no flock, which Lustre has only when it is mounted with -o flock. {otherwise}"
     return {
         errno.EMFILE: "Close some files, or raise the limit with `ulimit -n`",
         errno.ENFILE: "The whole machine is out of file descriptors: end some programs, or raise fs.file-max",

@@ -73,6 +73,8 @@ class StageOptions(TypedDict, total=False):
     version: str | None
     publish_to: str | os.PathLike[str] | None
     setup: Callable[[], object] | None
+    priority: int
+    queue_timeout: float | None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Options:
     learns_budget: bool = False  # gpu_memory was given as "auto", and is None
     publish_to: str | None = None
     setup: Callable[[], object] | None = None
+    priority: int = 0
+    queue_timeout: float | None = None
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -135,6 +139,12 @@ def positive_count(option: str, value: Any, alternative: str = "") -> int:
 def _count(option: str, value: Any) -> int:
     if _typed(option, value, numbers.Integral, "a whole number") < 0:
         raise ValueError(f"{option} must be 0 or more, not {value}")
+    return int(value)
+
+
+def _priority(option: str, value: Any) -> int:
+    if abs(_typed(option, value, numbers.Integral, "a whole number")) > 10**9:
+        raise ValueError(f"{option} must be between -1,000,000,000 and 1,000,000,000, not {value}")
     return int(value)
 
 
@@ -228,4 +238,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "version": _text,
     "publish_to": _path,
     "setup": _setup,
+    "priority": _priority,
+    "queue_timeout": lambda option, value: None if value is None else _seconds(option, value),
 }

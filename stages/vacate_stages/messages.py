@@ -125,6 +125,7 @@ class Start:
     keep_warm: KeepWarm | None = None
     coverage: dict[str, Any] | None = None
     has_display: bool = False  # the caller is IPython, which can show more than text
+    marks_items: bool = False
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,8 @@ class Job(NamedTuple):
     warning_filters: list[tuple[Any, ...]] | None = None  # the caller's, if they have changed since the last job
     inherited: Inherited = Inherited()
     watching: Watching | None = None  # in a graph: where to note what it reads
+    item: int | None = None  # in a map whose output is kept: what it prints is marked as this item's
+    limit_file: str = ""  # for a generator that is read as it goes: says how many values it may have yielded
 
 
 @dataclass(frozen=True)

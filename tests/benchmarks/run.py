@@ -173,6 +173,12 @@ def inference():
     show("200 bundles through all-MiniLM-L6-v2 on the CPU, loaded once, from the program's start to its exit", times)
 
 
+def overlap():
+    for kind, python in (("sleeps", sys.executable), ("real", os.environ["MODEL_PYTHON"])):
+        program = ["env", "CUDA_VISIBLE_DEVICES=0", python, HERE / "overlap.py"]
+        show(f"A CPU map that feeds a GPU map: {kind}", job(kind, program=program)[0])
+
+
 def coordinator():
     print("\nThe coordinator, for each node of a chain")
     costs = [job("chain", length)[0] for length in (1_000, 10_000)]
@@ -287,7 +293,7 @@ def faults():
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
 SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing]
-SECTIONS += [real_model, trivial_map, round_trips, give_way, budgets, faults]
+SECTIONS += [real_model, overlap, trivial_map, round_trips, give_way, budgets, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]

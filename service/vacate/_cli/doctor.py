@@ -1,6 +1,8 @@
 """`vacate doctor`: what this machine's driver can and cannot prove, found by trying."""
 
+import fcntl
 import os
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +19,7 @@ from vacate_monitors.views import View
 from vacate_stages.probe import PROBE_BYTES, Probe, take_memory
 
 from .._display.text import plain
-from .._errors import VacateError
+from .._errors import VacateError, remedy_for
 from .._leases import runtime
 from .._leases.table import Table
 from .._node import status as node
@@ -113,6 +115,13 @@ def _check_machine() -> None:
         _line(f"Stages cannot run: {error}")
         raise SystemExit(terminal.FAILED) from None
     _line(f"Workers start and are torn down. Leases are kept in {runtime.folder()}.")
+    if private := runtime.why_private():
+        _line(f"{private}.")
+    try:
+        with tempfile.TemporaryFile(dir=".") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        _line(f"A graph's workspace cannot lie in this folder: {error}. {remedy_for(error, 'Choose one elsewhere')}.")
 
 
 def _check_device(driver: drivers.Driver, device: Device) -> bool:

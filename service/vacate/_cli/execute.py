@@ -48,6 +48,8 @@ def command(
     publish_to: Annotated[
         str | None, typer.Option(metavar="PATH", help="Where its $VACATE_OUTPUT_DIR appears, after success.")
     ] = None,
+    priority: Annotated[int, typer.Option(help="A higher one goes first in the queue.")] = 0,
+    queue_timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a GPU.")] = None,
 ) -> None:
     """Run COMMAND, end whatever it leaves behind, and exit once its GPU memory is verified free."""
     if any("=" not in entry for entry in env or ()):
@@ -66,6 +68,8 @@ def command(
         "gpu_ids": gpu_ids,
         "preload": [],
         "publish_to": publish_to,
+        "priority": priority,
+        "queue_timeout": queue_timeout,
     }
     try:
         options = Options().changed(given)

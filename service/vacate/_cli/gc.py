@@ -31,10 +31,11 @@ def command(
         found = garbage.collect(Workspace(workspace, create=False), dry_run=dry_run, older_than=_seconds(older_than))
     except (WorkspaceError, OSError) as error:
         stop(str(error))
-    for folder in (*found.attempts, *found.checkpoints):
+    for folder in (*found.attempts, *found.checkpoints, *found.logs):
         print(f"{'would remove' if dry_run else 'removed'} {plain(str(folder))}")
     count = f"{len(found.attempts)} attempt{'s' * (len(found.attempts) != 1)}"
     count += f" and {len(found.checkpoints)} checkpoint{'s' * (len(found.checkpoints) != 1)}" * bool(found.checkpoints)
+    count += f" and {len(found.logs)} log{'s' * (len(found.logs) != 1)}" * bool(found.logs)
     print(f"{'Would free' if dry_run else 'Freed'} {format_size(found.bytes)} in {count}.")
 
 

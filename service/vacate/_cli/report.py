@@ -7,7 +7,7 @@ import typer
 
 from .._display.text import plain
 from .._errors import WorkspaceError
-from .._store import journal
+from .._store import journal, logs
 from .._store.workspace import Workspace
 from .terminal import stop
 
@@ -26,7 +26,7 @@ def command(
             stop(f"no stage of run {folder.name} has ended yet. Try again later, or name another run.")
         from .._page import page
 
-        output.write_text(page.render(folder.name, entries, damaged), encoding="utf-8")
+        output.write_text(page.render(folder.name, entries, damaged, logs.by_attempt(place)), encoding="utf-8")
     except ModuleNotFoundError as error:
         stop(f"the report needs {error.name}; install vacate with its 'report' extra.")
     except (WorkspaceError, OSError) as error:

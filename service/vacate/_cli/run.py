@@ -38,9 +38,12 @@ def command(
     release_timeout: Annotated[
         float | None, typer.Option(help="For every stage: seconds to wait for its memory.")
     ] = None,
+    priority: Annotated[int | None, typer.Option(help="For every stage: a higher one goes first.")] = None,
+    queue_timeout: Annotated[float | None, typer.Option(help="For every stage: seconds to wait for a GPU.")] = None,
 ) -> None:
     """Run the pipeline in FILE: a node, a list or dict of nodes, or a function that returns one."""
     given: dict[str, Any] = {"on_unreleased": on_unreleased, "release_timeout": release_timeout}
+    given |= {"priority": priority, "queue_timeout": queue_timeout}
     options = {name: value for name, value in given.items() if value is not None}
     try:
         Options().changed(options)

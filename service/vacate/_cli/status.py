@@ -18,6 +18,7 @@ from .._node import status as node
 from . import terminal
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_HEADINGS = ("id", "stage", "owner", "priority", "for", "budget")
 
 
 def command(
@@ -49,15 +50,15 @@ def _show(status: dict[str, Any]) -> None:
         if gpu["problem"] and not status["problem"]:
             print(f"  {plain(gpu['problem'])}.")
         if gpu["leases"]:
-            rows = ([*_request(one), format_size(one["use_bytes"]), one["state"]] for one in gpu["leases"])
-            terminal.print_table(("stage", "owner", "for", "budget", "use", "state"), rows)
+            rows = ([*_request(one), format_size(one["use_bytes"]), _state(one)] for one in gpu["leases"])
+            terminal.print_table((*_HEADINGS, "use", "state"), rows)
         print(*lines_on_others(gpu), "", sep="\n")
     if status["queue"] == []:
         print("Nobody is waiting.")
     elif status["queue"]:
         print(f"{len(status['queue'])} waiting:")
         rows = ([*_request(one), str(one["gpus"])] for one in status["queue"])
-        terminal.print_table(("stage", "owner", "for", "budget", "GPUs"), rows)
+        terminal.print_table((*_HEADINGS, "GPUs"), rows)
     if counts := [f"{count} {verdict}" for verdict, count in (status["verdicts"] or {}).items() if count]:
         print(f"Stages so far: {', '.join(counts)}.")
     for one in (one for one in status["recent"] if one["verdict"] != "released"):
@@ -68,7 +69,16 @@ def _show(status: dict[str, Any]) -> None:
 
 def _request(one: dict[str, Any]) -> list[str]:
     budget = format_size(one["budget_bytes"]) if one["budget_bytes"] else "whole GPU"
-    return [one["stage"], f"{one['user']} (pid {one['pid']})", format_seconds(one["seconds"]), budget]
+    owner = f"{one['user']} (pid {one['pid']})"
+    return [one["id"][:8], one["stage"], owner, str(one["priority"]), format_seconds(one["seconds"]), budget]
+
+
+def _state(lease: dict[str, Any]) -> str:
+    if not (progress := lease["progress"]):
+        return str(lease["state"])
+    total = "" if progress["total"] is None else f" of {progress['total']:,}"
+    left = "" if progress["seconds_left"] is None else f", {format_seconds(progress['seconds_left'])} left"
+    return f"{lease['state']}, {progress['done']:,}{total} items{left}"
 
 
 def lines_on_others(gpu: dict[str, Any]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from vacate_stages.messages import Sealed
 from vacate_stages.transport import exceptions, values
 
 from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
+from .._leases import runtime
 from .._options import Options
 from .._report import Kind, Report, Result, Status
 from .._store import publishing
@@ -181,7 +182,8 @@ def _describe(report: Report, judgement: Judgement) -> str:
         problem = f"{what} was still held after {report.seconds.release or 0:.1f} s"
     else:
         problem = "the release of its GPU memory could not be verified"
-    return f"{who} exited, but {problem}: {judgement.evidence}. {judgement.advice}".rstrip()
+    private = f" {why}." if (why := runtime.why_private()) else ""
+    return f"{who} exited, but {problem}: {judgement.evidence}. {judgement.advice}".rstrip() + private
 
 
 def summary(error: BaseException) -> str:

@@ -36,6 +36,7 @@ class Request:
     generators: Generators = dataclasses.field(default_factory=dict)
     inputs: Path = Path(REQUEST_FILE)  # where a large pickle goes. A map's items go beside it.
     watching: Watching | None = None
+    limit_file: str = ""  # as in a job
 
     @classmethod
     def write(
@@ -75,6 +76,7 @@ class Request:
             checkpoint_dir=self.checkpoint_dir,
             inherited=self.inherited,
             watching=self.watching,
+            limit_file=self.limit_file,
         )
 
     def as_loading_job(self, worker: int = 0) -> Job:

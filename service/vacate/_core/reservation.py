@@ -88,7 +88,7 @@ def holding(
     options = dataclasses.replace(options, gpus=len({device.memory_id for device in chosen}))
     lease = Lease(name, options, chosen, parent, reservation=True, needs_free_room=needs_free_room)
     try:
-        admit(lease, "the reservation", options.release_timeout, context)
+        admit(lease, "the reservation", options, context)
         with _announced(lease):
             yield
     finally:

@@ -9,8 +9,10 @@ from vacate_monitors import drivers
 from vacate_monitors.watch import Recorder
 from vacate_stages.messages import Inherited
 from vacate_stages.process.tree import ProcessTree
+from vacate_stages.transport.output import Listener
 
 from .._events import Emit
+from .._leases.records import MapProgress
 from .._options import Options
 from .._report import Kind
 from .cancel import Cancel
@@ -68,3 +70,5 @@ class RunContext:
     goes_on: "Callable[[WorkerExit], bool] | None" = None
     recorder: Recorder | None = None
     inherited: Inherited | None = None  # from the user's thread, if the call is made in another
+    progress: Callable[[], MapProgress | None] = lambda: None  # for `vacate status`
+    listener: Callable[[], Listener | None] = lambda: None  # makes one for each worker's output

@@ -1,13 +1,13 @@
-"""Run a graph: each node once, and none before all its inputs are published.
+"""Run a graph: each node once, and none before all its inputs are published, or can be read as they come.
 
 Every running stage has a thread. Scheduling and the user's hook stay in the calling thread.
 """
 
-import collections
 import contextlib
 import contextvars
 import dataclasses
 import functools
+import heapq
 import itertools
 import os
 import queue
@@ -20,6 +20,7 @@ from vacate_stages import reach
 
 from .._core.cancel import Cancel, Level
 from .._core.gate import Outcome
+from .._core.maps.streams import UpstreamFailed
 from .._core.running import diagnosis, preloads
 from .._core.spec import RunContext
 from .._display import notebook
@@ -30,6 +31,7 @@ from .._options import positive_count
 from .._report import Report, Result, Status
 from .._store.journal import Journal
 from .._store.workspace import Run, Workspace
+from .console import Console
 from .graph import Graph, Step, with_values
 from .tasks import Task, Tasks
 
@@ -152,7 +154,11 @@ class _Coordinator:
         self._graph, self._journal, self._tasks, self._most, self._on_event = graph, journal, tasks, most, on_event
         self._cancel, self._bars = Cancel(), notebook.Bars.if_shown()
         self._missing = {step: len(step.inputs) for step in graph.steps.values()}
-        self._ready = collections.deque(step for step, missing in self._missing.items() if not missing)
+        self._ready: list[tuple[int, bool, int, Step]] = []  # a heap
+        self._offered: set[Step] = set()  # those that are ready, running or over
+        self._turns, self._console = itertools.count(), Console(journal.folder)
+        for step in self._missing:
+            self._offer(step)
         self._running: dict[Step, tuple[threading.Thread, Task]] = {}
         self._news: queue.SimpleQueue[tuple[Step, Event | Outcome]] = queue.SimpleQueue()
         self._failure: BaseException | None = None
@@ -180,7 +186,7 @@ class _Coordinator:
     def _schedule(self) -> None:
         while True:
             while self._ready and len(self._running) < self._most and not self._cancel.level and self._news.empty():
-                self._begin(self._ready.popleft())
+                self._pick(heapq.heappop(self._ready)[-1])
             if not self._running:
                 if self._cancel.level or not self._tasks.unloadable:
                     return
@@ -197,16 +203,31 @@ class _Coordinator:
                 thread.join()
                 if not (news.error and self._tasks.note_unloadable_inputs(step, news.error)):
                     self._finish(step, news, task.attempt)
+                self._tasks.end_stream(step)
+
+    def _offer(self, step: Step) -> None:
+        """Make it ready, if it can begin. A map that reads a running step goes before others of its priority."""
+        missing = self._missing[step]
+        if step not in self._offered and missing <= len(self._tasks.streams) and self._tasks.can_begin(step):
+            self._offered.add(step)
+            heapq.heappush(self._ready, (-step.call.spec.options.priority, not missing, next(self._turns), step))
+
+    def _pick(self, step: Step) -> None:
+        if self._tasks.can_begin(step):
+            self._begin(step)
+        else:  # what it was to read has failed meanwhile
+            self._offered.discard(step)
 
     def _take_back(self, steps: list[Step]) -> None:
         """These run again, and so does all that depends on them."""
         again = set(reach.walk(steps, lambda step: step.consumers))
         for step in again:
             self.reports.pop(step, None)
+            self._offered.discard(step)
             self._tasks.published.pop(step.node, None)
         for step in sorted(again, key=lambda step: step.index):
             self._missing[step] = sum(source.node not in self._tasks.published for source in step.inputs)
-            self._ready += [step] * (not self._missing[step])
+            self._offer(step)
 
     def _begin(self, step: Step) -> None:
         try:
@@ -219,13 +240,16 @@ class _Coordinator:
         thread = threading.Thread(target=work, name=f"vacate-{step.name}")
         self._running[step] = thread, task
         thread.start()
+        for consumer in step.consumers if step in self._tasks.streams else ():
+            self._offer(consumer)
 
     def _work(self, step: Step, task: Task) -> None:
         def emit(kind: EventKind, message: str, done: int | None = None, total: int | None = None) -> None:
             self._news.put((step, _event(step, kind, message, done=done, total=total)))
 
+        output = self._console.output_of(step.call.spec, task.attempt)
         try:
-            outcome = task.work(RunContext(self._tasks.driver, self._cancel, emit))
+            outcome = task.work(RunContext(self._tasks.driver, self._cancel, emit, listener=output.listener))
         except BaseException as error:
             refusal = (
                 diagnosis.of_refusal(step.call.spec, error)
@@ -233,6 +257,10 @@ class _Coordinator:
                 else error
             )
             outcome = Outcome.never_ran(step.name, refusal)
+        output.close(outcome.error)
+        if isinstance(outcome.error, UpstreamFailed):
+            report = dataclasses.replace(outcome.report, status=Status.SKIPPED, error=outcome.unreleased)
+            outcome = dataclasses.replace(outcome, report=report, error=None)
         self._news.put((step, outcome))
 
     def _finish(self, step: Step, outcome: Outcome, attempt: str | None) -> None:
@@ -250,8 +278,7 @@ class _Coordinator:
             self._tasks.published[step.node] = Outcome(report, published=outcome.published)
             for consumer in step.consumers:
                 self._missing[consumer] -= 1
-                if not self._missing[consumer]:
-                    self._ready.append(consumer)
+                self._offer(consumer)
         self._tell(_event(step, kind, report.error or "", report=report))
         try:
             outcome.warn()

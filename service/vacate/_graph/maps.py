@@ -22,6 +22,7 @@ from .._core.cancel import Level
 from .._core.gate import Gate, Outcome
 from .._core.maps import mapping
 from .._core.maps.results import Results
+from .._core.maps.streams import Stream
 from .._core.randomness import Streams
 from .._core.request import Request
 from .._core.spec import RunContext, StageSpec
@@ -45,10 +46,11 @@ class MapTask:
     keys: Keys
     shelved: set[str] | None  # the attempts that had a manifest when the run began; None unless it resumes
     streams: Streams
+    stream: Stream | None  # by which other maps read its values as they come
 
     def run(self, read_iterables: Callable[[], list[Any]], request: Request, context: RunContext) -> Outcome:
         spec, folder = self.spec, request.folder
-        with contextlib.closing(_RememberedResults(folder, self.destination, self.keys)) as results:
+        with contextlib.closing(_RememberedResults(folder, self.destination, self.keys, self.stream)) as results:
             try:
                 check_iterables(spec, iterables := read_iterables())
                 if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
@@ -86,8 +88,8 @@ class _RememberedResults(Results):
 
     next_step = WorkspaceDestination.next_step
 
-    def __init__(self, folder: Path, destination: WorkspaceDestination, keys: Keys) -> None:
-        super().__init__(folder, temporary=False)
+    def __init__(self, folder: Path, destination: WorkspaceDestination, keys: Keys, stream: Stream | None) -> None:
+        super().__init__(folder, temporary=False, stream=stream)
         self.log = items.ItemLog(folder, items.Header(FORMAT, destination.key.id, time.time()))
         self.computed = self.shelved = False
         self.same: Manifest | None = None  # a published result that stands for this one

@@ -18,6 +18,7 @@ from vacate_stages.transport import values
 
 from .._core.gate import Outcome
 from .._core.maps import mapping
+from .._core.maps.streams import Reader, Stream
 from .._core.request import Call, Request, all_libraries
 from .._core.running import retry_loop
 from .._core.spec import RunContext, StageSpec
@@ -28,7 +29,7 @@ from .._report import Status
 from .._store.checkpoints import Checkpoint
 from .._store.scratch import Scratch
 from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
-from . import reads
+from . import overlap, reads
 from .constants import Constants
 from .destination import WorkspaceDestination, as_published, can_be_judged, exit_in, reuse
 from .graph import Graph, Step, with_values
@@ -50,6 +51,7 @@ class Tasks:
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
         self._inheritance = Inheritance(graph)
         self._graph, self._keys = graph, Keys(graph, run.workspace.root, self._inheritance.settings)
+        self.streams: dict[Step, Stream] = {}  # of the running steps that maps may read as they go
         self.unloadable: set[Node[Any]] = set()  # reused results that have failed to open
         self._discarded: set[Node[Any]] = set()
         manifests = [manifest for _, manifest in run.workspace.manifests()] if resume else []
@@ -65,7 +67,7 @@ class Tasks:
 
     def note_unloadable_inputs(self, step: Step, error: BaseException) -> bool:
         """Whether the step has failed for want of a stored result, which can be computed again."""
-        for source in step.inputs:
+        for source in (one for one in step.inputs if one.node in self.published):
             if isinstance(error, StageError) and f"{values.CANNOT_OPEN} {self._path_of(source)}:" in str(error):
                 self._note_unloadable(source.node)
         return any(source.node in self.unloadable for source in step.inputs)
@@ -97,6 +99,10 @@ class Tasks:
             level = logging.WARNING if step.slot in self._earlier else logging.INFO
             log.log(level, "vacate: %s is %s", spec.who, note, extra=ALSO_AN_EVENT)
         request = self._new_attempt(step, key, (spec.function, args, kwargs))
+        if self._open_stream(
+            step, request.folder, limit_file := request.inputs.with_name(f"{request.inputs.name}-limit")
+        ):
+            request = dataclasses.replace(request, limit_file=str(limit_file))
         return Task(
             request.folder.name,
             note,
@@ -122,8 +128,16 @@ class Tasks:
             log.warning("vacate: stage %r is %s", step.name, note, extra=ALSO_AN_EVENT)
         request = self._new_attempt(step, key, mapping.loading(spec, kwargs))
 
+        unfinished = {one.node: self.streams[one] for one in step.inputs if one.node not in self.published}
+        readers = {
+            at: Reader(unfinished[one]) for at, one in enumerate(iterables) if type(one) is Node and one in unfinished
+        }
+
         def items() -> list[Any]:
-            return [one if self._graph.is_constant(one) else with_values(one, self.value_of) for one in iterables]
+            return [
+                readers.get(at) or (one if self._graph.is_constant(one) else with_values(one, self.value_of))
+                for at, one in enumerate(iterables)
+            ]
 
         options = dataclasses.replace(options, keep_going=self._keep_going)
         task = MapTask(
@@ -133,9 +147,35 @@ class Tasks:
             self._keys,
             self._shelved if self._resume and step.node not in self._discarded else None,
             self._inheritance.streams,
+            self._open_stream(step, request.folder),
         )
-        work = functools.partial(self._with_checkpoint, spec, key, request, functools.partial(task.run, items))
+
+        def work(context: RunContext) -> Outcome:
+            try:
+                return self._with_checkpoint(spec, key, request, functools.partial(task.run, items), context)
+            finally:
+                for reader in readers.values():
+                    reader.close()
+
         return Task(request.folder.name, note, work)
+
+    def _open_stream(self, step: Step, folder: Path, limit_file: Path | None = None) -> Stream | None:
+        if any(overlap.may_read_early(self._graph, consumer, step) for consumer in step.consumers):
+            self.streams[step] = Stream(folder, limit_file)
+        return self.streams.get(step)
+
+    def can_begin(self, step: Step) -> bool:
+        """Whether each of its inputs is published, or can be read as it goes."""
+        waited_for = (one for one in step.inputs if one.node not in self.published)
+        return all(one in self.streams and overlap.may_read_early(self._graph, step, one) for one in waited_for)
+
+    def end_stream(self, step: Step) -> None:
+        """Call it once the step has ended, and has been added to `published` if it has a result."""
+        if stream := self.streams.pop(step, None):
+            if step.node in self.published:
+                stream.whole = functools.partial(self.value_of, step.node)
+            else:
+                stream.has_failed = True
 
     def _with_checkpoint(
         self,
@@ -205,7 +245,7 @@ class Tasks:
         return reason
 
     def _write_request(self, step: Step, call: Call, folder: Path) -> Request:
-        inputs = {source.node: ("result", str(self._path_of(source))) for source in step.inputs}
+        inputs = {one.node: ("result", str(self._path_of(one))) for one in step.inputs if one.node in self.published}
         found: list[frozenset[str] | None] = []
 
         def outside(value: object) -> tuple[Any, ...] | None:

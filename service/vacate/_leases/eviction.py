@@ -2,6 +2,7 @@
 
 A waiter makes the first, which the worker watches for. The supervisor makes the second once the tree is
 dead. If the caller does not then verify the memory, the waiter does, and leaves its verdict in the third.
+A map is asked to leave by the first alone, and its caller sees to the rest.
 """
 
 import contextlib
@@ -45,13 +46,16 @@ class EvictionFiles:
         with contextlib.suppress(OSError):
             self.asked.touch()
 
+    def is_asked(self) -> bool:
+        return os.access(self.asked, os.F_OK)
+
     def show_attention(self) -> None:
         """Tell waiters that the caller itself is verifying."""
         with contextlib.suppress(OSError):
             os.utime(self.ended)
 
     def read_into(self, record: LeaseRecord) -> None:
-        record.asked = os.path.exists(self.asked)
+        record.asked = self.is_asked()
         with contextlib.suppress(OSError):
             record.dead_for = max(0.0, time.time() - self.ended.stat().st_mtime)
 

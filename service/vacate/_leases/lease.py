@@ -17,9 +17,9 @@ from .._errors import WorkspaceError
 from .._options import Options
 from .._store import upkeep
 from .._store.files import encodable
-from . import policy
+from . import cancelling, policy
 from .eviction import EvictionFiles
-from .records import FORMAT, DeviceUse, LeaseRecord
+from .records import FORMAT, DeviceUse, LeaseRecord, MapProgress
 from .table import LeaseFile, Table, UnknownError
 
 _MPS_SERVER = "nvidia-cuda-mps"  # as much of its name as the kernel keeps
@@ -44,6 +44,7 @@ class Lease:
         reservation: bool = False,
         needs_free_room: bool = True,
         learned: Callable[[Device], int | None] | None = None,
+        progress: Callable[[], MapProgress | None] = lambda: None,
     ) -> None:
         """`learned` gives the budget on a device, and is asked again for as long as the request waits."""
         self.table, self._devices, self._learned = Table(), devices, learned
@@ -52,6 +53,8 @@ class Lease:
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
         self.record = LeaseRecord(FORMAT, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
         self.record.kind, self.record.release_timeout = kind, min(options.release_timeout, sys.float_info.max)
+        self.record.priority, self._progress = options.priority, progress
+        self._giving_way = EvictionFiles(self.table.root, self.record.id) if kind == "map" else None
         self.eviction = EvictionFiles(self.table.root, self.record.id) if kind == "warm" else None
         if self.eviction:
             self.eviction.prepare()
@@ -77,6 +80,15 @@ class Lease:
             and not any(self.record.wanted.values())
             and bool(self.record.devices or not self._learned)
         )
+
+    @property
+    def is_cancelled(self) -> bool:
+        return cancelling.is_asked(self.table.root, self.record.id)
+
+    @property
+    def must_give_way(self) -> bool:
+        """Whether it is a map's, and a request of a higher priority waits for its room."""
+        return bool(self._giving_way and self._giving_way.is_asked())
 
     def descriptors(self) -> list[int]:
         return self._file.descriptors()
@@ -106,6 +118,7 @@ class Lease:
                 return policy.Decision("never", f"{parent.describe()} has only {len(me.wanted)} of its GPUs"), records
             if parent and not parent.needs_free_room:
                 self._fit_within(parent, readings)
+            me.progress = self._progress()
             me.pinned, me.optional = [one.id for one in records if one.id in pinned], optional
             decision = policy.decide(me, records, candidates)
             if self._learned and any(me.wanted.values()) and decision.answer in ("never", "after_strangers"):
@@ -145,12 +158,12 @@ class Lease:
         """Tell the other processes what is ours, and leave them our baselines in case we are killed."""
         me = self.record
         use = {watch.uuid: _use_of(watch) for watch in watches}
-        state = "verifying" if verifying else me.state, use, [watch.baseline() for watch in watches]
+        state = "verifying" if verifying else me.state, use, [watch.baseline() for watch in watches], self._progress()
         if verifying and self.eviction:
             self.eviction.show_attention()
         with self._lock:
-            if state != (me.state, me.use, me.baselines):
-                me.state, me.use, me.baselines = state
+            if state != (me.state, me.use, me.baselines, me.progress):
+                me.state, me.use, me.baselines, me.progress = state
                 self._write()
 
     def _keep_up(self) -> None:
@@ -171,8 +184,9 @@ class Lease:
             if not self._over:
                 self._over = True
                 self._file.close(remove=verified)
-                if self.eviction:
-                    self.eviction.remove()
+                cancelling.withdraw(self.table.root, self.record.id)
+                if files := self.eviction or self._giving_way:
+                    files.remove()
 
 
 def _use_of(watch: DeviceWatch) -> DeviceUse:

@@ -1,6 +1,7 @@
 """Decide whether a request fits now, later or never. A pure function of leases and readings.
 
-First come, first served. A request takes all its devices at once or none, so no two can deadlock.
+The highest priority goes first, and among equals the first to come. A request takes all its devices at once or
+none, so no two can deadlock.
 """
 
 import dataclasses
@@ -33,7 +34,7 @@ class Decision:
     devices: tuple[str, ...] = ()
     room: int = 0
     out_of_reach: tuple[str, ...] = ()  # devices that the end of other leases would not give it
-    in_the_way: tuple[str, ...] = ()  # the leases of warm workers that must be asked to leave
+    in_the_way: tuple[str, ...] = ()  # the leases of warm workers and maps that must be asked to leave
 
 
 class Family:
@@ -92,7 +93,7 @@ def _blocked_for_good(me: LeaseRecord, family: Family, candidates: Mapping[str, 
 
     pinned = set(me.pinned)
     for peer in family.peers(me):  # an earlier request that waits for ours to end keeps its own, too
-        waits = peer.state == "waiting" and peer.ticket < me.ticket and peer.wanted.keys() <= candidates.keys()
+        waits = peer.state == "waiting" and peer.place < me.place and peer.wanted.keys() <= candidates.keys()
         if (
             waits
             and peer.pinned
@@ -105,19 +106,28 @@ def _blocked_for_good(me: LeaseRecord, family: Family, candidates: Mapping[str, 
 
 
 def _in_the_way(me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
-    """Warm workers whose room it needs. None of them could stay instead."""
-    warm = [peer for peer in family.peers(me) if peer.kind == "warm" and peer.devices]
-    if not (staying := [one for one in warm if not one.leaving]):
+    """Warm workers, and maps of a lower priority, whose room it needs. None of them could stay instead."""
+    holders = [peer for peer in family.peers(me) if peer.devices]
+    warm = [one for one in holders if one.kind == "warm"]
+    maps = [one for one in holders if one.kind == "map" and one.priority < me.priority and one.id not in me.pinned]
+    if all(one.leaving for one in (*warm, *maps)):
         return ()
-    # If their room is not enough, those must go that would be in the way even once the running stages have ended.
-    running = {one.id for one in family.peers(me) if one.devices and one.id not in me.pinned}
-    for gone in ({one.id for one in warm}, running):
-        if _decide(me, family, candidates, gone).answer == "now":
-            for one in sorted(staying, key=lambda one: (min(size or _ALL for size in one.wanted.values()), -one.since)):
+    # If their room is not enough, those warm workers must go that would be in the way even once the running stages
+    # have ended. A map goes on until its leaving helps.
+    running = [one for one in holders if one.id not in me.pinned]
+    for ending, asked in (([*warm, *maps], [*warm, *maps]), (running, warm)):
+        if _decide(me, family, candidates, gone := {one.id for one in ending}).answer == "now":
+            staying = sorted((one for one in asked if not one.leaving), key=_claim_to_stay)
+            for one in staying:
                 if _decide(me, family, candidates, gone - {one.id}).answer == "now":
-                    gone.remove(one.id)
+                    gone.discard(one.id)
             return tuple(one.id for one in staying if one.id in gone)
     return ()
+
+
+def _claim_to_stay(one: LeaseRecord) -> tuple[float, ...]:
+    """The strongest sorts first."""
+    return one.kind == "warm", -one.priority, min(size or _ALL for size in one.wanted.values()), -one.since
 
 
 def _decide(
@@ -180,7 +190,7 @@ def _decide_one(me: LeaseRecord, family: Family, uuid: str, device: Candidate, g
     if holders and (unverified or budget is None or None in budgets or device.one_context or budget > room):
         return Decision("after_leases", f"{label} is taken by {', '.join(holder.describe() for holder in holders)}")
     for peer in () if me.pinned else peers:  # those ahead may be waiting for what is pinned
-        if peer.ticket < me.ticket and _waits_for(peer, uuid):
+        if peer.place < me.place and _waits_for(peer, uuid):
             return Decision("after_leases", f"{peer.describe()} is ahead in the queue")
     return Decision("now", room=room)
 

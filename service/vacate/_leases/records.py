@@ -20,6 +20,12 @@ class DeviceUse(msgspec.Struct, frozen=True):
     is_estimate: bool = False  # `bytes` is the whole device's rise, since the driver gives no size
 
 
+class MapProgress(msgspec.Struct, frozen=True):
+    done: int
+    total: int | None
+    seconds_left: float | None
+
+
 class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     format: Literal[2]
     stage: str
@@ -44,6 +50,8 @@ class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     optional: bool = False  # a map's extra worker, which waits for room and stands in nobody's way
     pinned: list[str] = []  # leases that cannot end while this request waits
     release_timeout: float | None = None
+    priority: int = 0
+    progress: MapProgress | None = None
 
     # Found by the reader, and not stored:
     alive = True
@@ -54,6 +62,11 @@ class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     def __post_init__(self) -> None:
         if not set(self.devices) <= self.wanted.keys():
             raise ValueError("a lease holds a device that it did not ask for")
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """In the queue; the lowest goes first."""
+        return -self.priority, self.ticket
 
     def use_on(self, uuid: str) -> DeviceUse:
         return self.use.get(uuid) or DeviceUse([])

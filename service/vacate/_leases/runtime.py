@@ -4,9 +4,12 @@ import contextlib
 import fcntl
 import functools
 import os
+import re
 import stat
 import time
 from pathlib import Path
+
+from vacate_monitors import processes
 
 from .._errors import WorkspaceError, remedy_for
 
@@ -38,8 +41,23 @@ def subfolder(name: str, root: Path | None = None) -> Path:
 
 
 def unusable(error: OSError) -> WorkspaceError:
-    remedy = remedy_for(error, "Set VACATE_RUNTIME_DIR to one that can")
+    remedy = remedy_for(error, "Set VACATE_RUNTIME_DIR to a local folder that can")
     return WorkspaceError(f"the runtime folder {folder()} cannot be used: {error}. {remedy}.")
+
+
+def why_private() -> str:
+    """Says so if Slurm has given this job the runtime folder as its own, so that other jobs' leases cannot be seen."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return ""
+    mounts = [line.split()[3:5] for line in os.fsdecode(processes.read_file("self", "mountinfo")).splitlines()]
+    around = [(point, source) for source, point in mounts if Path(os.path.realpath(folder())).is_relative_to(point)]
+    point, source = max(reversed(around), key=lambda mount: len(mount[0]), default=("", ""))
+    if job not in re.findall(r"\d+", source):
+        return ""
+    return (
+        f"Slurm has given this job its own {point}, so it cannot see the leases of other jobs on the same GPU. "
+        "Set VACATE_RUNTIME_DIR to a folder on this node that all jobs share"
+    )
 
 
 def lock_soon(fd: int, mode: int) -> bool:

@@ -15,7 +15,7 @@ from vacate_stages.process.descriptors import Private
 from .._errors import WorkspaceError
 from .._store import upkeep
 from .._store.files import Versioned, from_json
-from . import anchors, runtime
+from . import anchors, cancelling, runtime
 from .eviction import EvictionFiles
 from .records import FORMAT, LeaseRecord
 
@@ -58,6 +58,8 @@ class Table:
             record, alive = _read_one(self.folder / name)
             if alive and record is None:  # without the lock, its owner may have been writing it
                 record, alive = _read_one(self.folder / name)
+            if record and record.kind == "map":
+                record.asked = EvictionFiles(self.root, record.id).is_asked()
             if record and record.kind == "warm":
                 (eviction := EvictionFiles(self.root, record.id)).read_into(record)
                 if record.dead_for >= 0 and eviction.verdict():  # it is over, though its caller has yet to notice
@@ -86,6 +88,7 @@ class Table:
         """Remove all trace of a lease whose holder is dead."""
         self.remove(lease)
         EvictionFiles(self.root, lease).remove()
+        cancelling.withdraw(self.root, lease)
 
     def remove(self, lease: str) -> None:
         with contextlib.suppress(OSError):

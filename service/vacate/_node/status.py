@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from vacate_monitors import processes
 from vacate_monitors.drivers import Driver
 from vacate_monitors.drivers.readings import NO_MIG_INSTANCE, Device, Inventory, Reading
@@ -67,7 +69,7 @@ def describe(seen: Look) -> dict[str, Any]:
     """docs/formats.md describes the result. A figure that is unknown is None."""
     problem, now, known = seen.problem, time.time(), True
     try:
-        leases = sorted(Table().observe(), key=lambda record: record.ticket)
+        leases = sorted(Table().observe(), key=lambda record: record.place)
     except (OSError, WorkspaceError) as error:
         leases, known, problem = [], False, problem or f"the runtime folder cannot be read: {error}"
     totals = history.read()
@@ -143,4 +145,12 @@ def _owner(lease: LeaseRecord) -> dict[str, Any]:
         user = pwd.getpwuid(lease.uid).pw_name
     except (KeyError, OverflowError):
         user = str(lease.uid)
-    return {"stage": lease.stage, "user": user, "pid": lease.pid, "seconds": max(0.0, time.time() - lease.since)}
+    return {
+        "id": lease.id,
+        "stage": lease.stage,
+        "user": user,
+        "pid": lease.pid,
+        "seconds": max(0.0, time.time() - lease.since),
+        "priority": lease.priority,
+        "progress": lease.progress and msgspec.structs.asdict(lease.progress),
+    }

@@ -19,7 +19,8 @@ from . import cell, names
 
 _EARLIER = "_vacate_earlier"  # the notebook's dict of the values that such cells have replaced
 _THE_SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
-_FLAGS: dict[str, Callable[[str], Any]] = {"gpus": int, "retries": int, "timeout": float, "release_timeout": float}
+_FLAGS: dict[str, Callable[[str], Any]] = dict.fromkeys(("gpus", "retries", "priority"), int)
+_FLAGS |= dict.fromkeys(("timeout", "release_timeout", "queue_timeout"), float)
 _FLAGS |= dict.fromkeys(("gpu_memory", "host_memory", "on_unreleased", "gpu_ids", "name", "publish_to"), str)
 
 

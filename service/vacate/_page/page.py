@@ -3,18 +3,20 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from vacate_monitors.units import format_size
 
 from .._display import advice
-from .._display.text import escaped, html_table
+from .._display.text import escaped, html_table, shortened
 from .._report import SUMMARY_HEADINGS, Status, summary_of
-from .._store import summaries
+from .._store import logs, summaries
 from .._store.journal import Entry
 from . import graph, timeline
 
 _MOST_WORKER_ROWS = 20  # for each map
+_MOST_LOG_LINES = 30
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
@@ -36,6 +38,7 @@ td:first-child, td:last-child {{ white-space: pre-wrap; overflow-wrap: anywhere;
 {graph}
 <h2>Verdicts</h2>
 <div class="wide">{table}</div>
+{last_lines}
 {advice}
 <p>A suggested gpu_memory is the peak, plus 10% and 512 MiB for each process, rounded up.
 It holds for inputs like this run's.</p>
@@ -44,7 +47,7 @@ It holds for inputs like this run's.</p>
 """
 
 
-def render(run: str, entries: Sequence[Entry], damaged: int) -> str:
+def render(run: str, entries: Sequence[Entry], damaged: int, log_paths: Mapping[str, Path] = {}) -> str:
     # In a long run, what went wrong must not be buried.
     trouble_first = sorted(entries, key=lambda entry: entry.report.error is None)
     rows = (row for entry in trouble_first for row in _rows(entry))
@@ -56,8 +59,19 @@ def render(run: str, entries: Sequence[Entry], damaged: int) -> str:
         graph=graph.draw(entries),
         table=html_table([*SUMMARY_HEADINGS, "suggested gpu_memory", "evidence"], rows),
         advice="".join(f"<p>{escaped(sentence)}</p>" for sentence in advice.on_budgets(entries)),
+        last_lines="".join(_last_lines(entry, log_paths) for entry in entries if entry.report.status is Status.FAILED),
         transforms="".join(map(_transform_summary, entries)),
     )
+
+
+def _last_lines(entry: Entry, log_paths: Mapping[str, Path]) -> str:
+    try:
+        lines = logs.read(log_paths[entry.attempt or ""]).text.split("\n")[-_MOST_LOG_LINES - 1 :]
+    except (KeyError, OSError):
+        return ""
+    text = escaped("\n".join(shortened(line, 2000) for line in lines))
+    name = escaped(entry.report.label or entry.report.stage)
+    return f'<h2>The last lines of {name}</h2><pre class="wide">{text}</pre>'
 
 
 def _transform_summary(entry: Entry) -> str:

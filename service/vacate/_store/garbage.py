@@ -1,7 +1,6 @@
 """Free old attempts. Kept are the latest result for each set of arguments, those in use, and what they refer to."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from . import checkpoints, items
+from . import checkpoints, items, journal, logs
 from .workspace import MAP_FILE, RETURNED_FILE, Returned, RunHeader, Workspace
 
 _JUST_RETURNED_SECONDS = 3600.0
@@ -20,6 +19,7 @@ _JUST_RETURNED_SECONDS = 3600.0
 class Garbage:
     attempts: list[Path]
     checkpoints: list[Path]
+    logs: list[Path]
     bytes: int
 
 
@@ -28,7 +28,7 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
     since = 0.0 if older_than is None else time.time() - older_than
     with workspace.locked(alone=True):
         manifests = workspace.manifests()
-        kept, leftovers = _claimed(workspace, since)
+        kept, leftovers, latest_runs = _claimed(workspace, since)
         kept |= _unfinished_maps(workspace, since)
         # A withheld attempt does not displace the published one before it.
         latest = {(path.parent.name, one.subject): (age, path, one) for age, (path, one) in enumerate(manifests)}
@@ -44,7 +44,10 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
                     todo.append(attempt)
         doomed = sorted(folder for folder in (workspace.root / "attempts").glob("*") if folder.name not in kept)
         stale = checkpoints.unused_since(workspace, since)
-        garbage = Garbage(doomed, stale, _bytes_freed([*doomed, *stale, *leftovers]))
+        with_logs = kept | latest_runs
+        old_logs = [path for attempt, path in logs.by_attempt(workspace).items() if attempt not in with_logs]
+        freed = _bytes_freed([*doomed, *stale, *leftovers]) + sum(path.stat().st_size for path in old_logs)
+        garbage = Garbage(doomed, stale, old_logs, freed)
         if not dry_run:
             for path, manifest in manifests:  # first, so that no manifest ever names a half-removed attempt
                 if manifest.attempt not in kept:
@@ -52,6 +55,8 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
     if not dry_run:
         for folder in (*doomed, *stale, *leftovers):
             shutil.rmtree(folder, ignore_errors=True)
+        for path in old_logs:
+            path.unlink(missing_ok=True)
         for folder in stale:
             folder.with_suffix(".reads").unlink(missing_ok=True)
     return garbage
@@ -69,8 +74,11 @@ def _unfinished_maps(workspace: Workspace, since: float) -> set[str]:
     return found.difference(*(header.includes for header in headers.values()))
 
 
-def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path]]:
-    """The attempts of open runs, of those just returned and of each pipeline's last, and what killed runs left."""
+def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path], set[str]]:
+    """The attempts of open runs, of those just returned and of each pipeline's last, and what killed runs left.
+
+    Last come all the attempts of each pipeline's last run, since the logs of those that failed are still wanted.
+    """
     returned: list[tuple[RunHeader, Returned]] = []
     kept: set[str] = set()
     last: dict[tuple[str, ...], tuple[float, list[str]]] = {}
@@ -79,13 +87,10 @@ def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path]]:
         run = workspace.read(folder / "run.json", RunHeader)
         if run is None or not (folder / "claims").exists():
             continue
-        with (folder / "claims").open() as file:
-            attempts = file.read().split()
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                kept.update(attempts)
-                continue
+        attempts, is_open = journal.attempts_of(folder)
+        if is_open:
+            kept.update(attempts)
+            continue
         leftovers += folder.glob("constants")
         if run.began >= since:
             last[tuple(run.finals)] = max(last.get(tuple(run.finals), (0, [])), (run.began, attempts))
@@ -101,7 +106,8 @@ def _claimed(workspace: Workspace, since: float) -> tuple[set[str], list[Path]]:
             kept.update(end.attempts)
     shelved = {manifest.attempt for _, manifest in workspace.manifests()}
     shelved.update(path.parent.name for path in (workspace.root / "attempts").glob(f"*/{MAP_FILE}"))
-    return kept.union(*(shelved.intersection(attempts) for _, attempts in last.values())), leftovers
+    latest = {attempt for _, attempts in last.values() for attempt in attempts}
+    return kept | (shelved & latest), leftovers, latest
 
 
 def _is_alive(pid: int, began: float) -> bool:

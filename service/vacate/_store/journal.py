@@ -1,5 +1,7 @@
 """A run's record: each stage's report and timeline, one line each, in the order they ended."""
 
+import contextlib
+import fcntl
 import time
 import uuid
 from collections.abc import Sequence
@@ -43,7 +45,9 @@ class _Line(msgspec.Struct):
         workers = [
             Entry(self.index, [], self.ended, report_from_dict(one.report), one.timeline) for one in self.workers
         ]
-        return Entry(self.index, self.inputs, self.ended, report_from_dict(self.report), self.timeline, workers)
+        return Entry(
+            self.index, self.inputs, self.ended, report_from_dict(self.report), self.timeline, workers, self.attempt
+        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Entry:
     report: Report
     timeline: Timeline | None
     workers: Sequence["Entry"] = ()
+    attempt: str | None = None
 
 
 class Journal:
@@ -108,6 +113,18 @@ def find_run(workspace: Workspace, name: str | None) -> Path:
         some = ", ".join(folder.name for folder in (matches or newest_first)[:5])
         raise WorkspaceError(f"{problem} in {workspace.root}." + (f" The latest are {some}." if some else ""))
     return matches[0]
+
+
+def attempts_of(folder: Path) -> tuple[list[str], bool]:
+    """Those that a run has made or used so far, and whether it is still open."""
+    with contextlib.suppress(FileNotFoundError), (folder / "claims").open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            is_open = False
+        except BlockingIOError:
+            is_open = True
+        return list(dict.fromkeys(file.read().split())), is_open
+    return [], False
 
 
 def entries_of(workspace: Workspace, folder: Path) -> tuple[list[Entry], int]:

@@ -94,7 +94,7 @@ class Workspace:
             raise self.unusable(error) from error
 
     def unusable(self, error: OSError) -> WorkspaceError:
-        remedy = remedy_for(error, "Choose another")
+        remedy = remedy_for(error, "Choose another, with workspace= or --workspace")
         return WorkspaceError(f"the workspace {self.root} cannot be used: {error}. {remedy}.")
 
     def _refuse_a_strangers_folders(self) -> None:

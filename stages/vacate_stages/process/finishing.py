@@ -68,6 +68,10 @@ def finish(namespaces: list[dict[str, Any]]) -> None:
         _libc.fflush(None)
 
 
+def flush_native_streams() -> None:
+    _libc.fflush(None)
+
+
 def _drop_globals(namespaces: list[dict[str, Any]]) -> None:
     """Let the destructors of archives, Parquet writers, databases and the like write their endings."""
     names = list(sys.modules)  # a copy, since a daemon thread may still be importing

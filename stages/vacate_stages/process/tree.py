@@ -43,7 +43,7 @@ from ..messages import (
     Warned,
 )
 from ..transport import displays, logs, warning_relay
-from ..transport.output import Relay
+from ..transport.output import Listener, Relay
 from . import covering, debugging, tagging
 from .channel import Channel, readable
 from .descriptors import adopt
@@ -69,6 +69,8 @@ class Setup:
     on_importing: Callable[[str], None]
     keep_warm: KeepWarm | None = None
     ended: str | None = None  # a file for the supervisor to make once the tree is dead
+    listener: Listener | None = None  # the tree closes it
+    marks_items: bool = False
 
 
 class ProcessTree:
@@ -86,6 +88,8 @@ class ProcessTree:
         self._token = uuid.uuid4().hex
         self._relays: list[Relay] = []
         self._pause: Channel | None = None  # while the worker waits for us
+        self._listener: Listener | None = None
+        self._items: collections.deque[int | None] = collections.deque()  # of the jobs that are not yet done
         self._begun = False
         self.prompts = debugging.Prompts(self._resume_deadline)
         self.resumed_at = 0.0  # when a debugger was last answered, after which the timeout counts anew
@@ -93,9 +97,9 @@ class ProcessTree:
         self._filters: list[object] | None = None
 
     def start(self, setup: Setup) -> None:
-        self._setup = setup
+        self._setup, self._listener = setup, setup.listener
         for name in ("stdout", "stderr"):
-            self._relays.append(Relay(name))
+            self._relays.append(Relay(name, setup.listener, setup.marks_items))
         start = self._start_message()
         self._begun = True
         begin = Begin(str(setup.folder) if setup.temporary else None, setup.ended)
@@ -108,6 +112,7 @@ class ProcessTree:
         """False if the worker was no longer there to get it."""
         if isinstance(message, Job) and self._filters != warnings.filters:
             self._filters, message = list(warnings.filters), message._replace(warning_filters=warning_relay.snapshot())
+        self._items.append(message.item if isinstance(message, Job) else None)
         return self._worker.channel.send(message)
 
     def set_deadline(self, seconds: float | None) -> None:
@@ -186,6 +191,8 @@ class ProcessTree:
             self.let_go_on()
             for relay in self._relays:
                 relay.close()
+            if self._listener:
+                self._listener.close()
             self._worker.give_back(reusable=self.ended is not None and not self.ended.supervisor_died)
 
     def _hear_worker(self) -> None:
@@ -194,14 +201,17 @@ class ProcessTree:
             self._worker.channel.close()
         elif isinstance(message, Done):
             self.done.append(message)
+            self._items.popleft()
         elif isinstance(message, Accepted):
             self.accepted = True
         elif isinstance(message, Log):
             self._setup.before_relaying()
             logs.deliver(message)
+            self._note(logs.text_of(message))
         elif isinstance(message, Warned):
             self._setup.before_relaying()
             warning_relay.deliver(message)
+            self._note(f"{message.filename}:{message.line}: {message.categories[0][1]}: {message.text}")
         elif isinstance(message, Covered):
             covering.deliver(message)
         elif isinstance(message, Importing):
@@ -211,6 +221,8 @@ class ProcessTree:
             self._worker.supervisor.send(Deadline(None))
             for relay in self._relays:
                 relay.drain()
+            if self._listener:
+                self._listener.flush()
             self.prompts.add(adopt(fds[0]))
         elif isinstance(message, Shown) and fds:
             self._setup.before_relaying()
@@ -230,6 +242,10 @@ class ProcessTree:
                 self.leaving = message
             elif self.ended or self._setup.on_growth():
                 self.let_go_on()
+
+    def _note(self, text: str) -> None:
+        if self._listener:
+            self._listener.note(text, self._items[0] if self._items else None)
 
     def _hear_end(self) -> None:
         self.ended = self._worker.supervisor.receive()[0] or self._end_without_help()
@@ -270,4 +286,5 @@ class ProcessTree:
             keep_warm=setup.keep_warm,
             coverage=covering.settings(),
             has_display=displays.are_shown(),
+            marks_items=setup.marks_items,
         )

@@ -39,7 +39,7 @@ from ..messages import (
 )
 from ..preload import importing, libraries
 from ..reads import noting
-from ..transport import displays, failures, logs, values, warning_relay
+from ..transport import displays, failures, logs, output, values, warning_relay
 from . import counting, covering, debugging, finishing, reaper, tagging, threads, writers
 from .channel import Channel, readable
 from .growth import Growth
@@ -124,6 +124,7 @@ class _Worker:
         self._unusable: Failure | None = None
         self._restarts: Restarts | None = None
         self._noter: noting.Noter | None = None
+        self._marker = output.Marker() if start.marks_items else None
         try:
             _become_like_the_caller(start, inherited)
             self._restarts = Restarts(self._jobs)
@@ -171,6 +172,9 @@ class _Worker:
             return self._jobs.run(job)
         self._noter = self._noter or noting.Noter(job.watching, self._start.env)
         self._noter.begin_job(job.watching)
+        if self._marker and job.item is not None:
+            finishing.flush_native_streams()
+            self._marker.mark(job.item)
         answer = self._jobs.run(job)
         self._noter.end_job()
         return answer

@@ -27,6 +27,10 @@ def has_open_file(folder: str) -> bool:
     return any(_is_within(path, folder) for path in _open_files("self", only_for_writing=True))
 
 
+def is_writing_in(folder: str) -> bool:
+    return os.access(folder, os.F_OK) and has_open_file(folder)
+
+
 def children(folder: str) -> list[Process]:
     """The stage's other processes that have the folder in their open files, arguments or working folder.
 

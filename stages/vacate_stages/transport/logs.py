@@ -50,6 +50,13 @@ def deliver(message: Log) -> None:
                     handler.handle(record)
 
 
+def text_of(message: Log) -> str:
+    record = message.record
+    return (
+        f"{record.get('levelname')}:{record.get('name')}:{record.get('msg')}\n{record.get('exc_text') or ''}".rstrip()
+    )
+
+
 class _Forwarder(logging.Handler):
     def __init__(self, logger: str, channel: Channel) -> None:
         super().__init__()

@@ -5,19 +5,25 @@ buffers' offsets and sizes, and their count. An index is the same header and the
 number of its spool and the offset and length of its record from the pickle on. All numbers are 8 bytes.
 """
 
+import contextlib
 import io
+import mmap
 import operator
+import os
 import pickle
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, SupportsIndex, overload
+from typing import Any, NamedTuple, SupportsIndex, overload
 
 from . import classes, mappings, pickling, values
 
 HEADER = b"vacate spool, format 1\n".ljust(values.ALIGNMENT)
 ENTRY = struct.Struct("<3q")
 INDEX_PART, FIRST_SPOOL_PART = 1, 2  # of the value that they make up
+
+POLL_SECONDS = 0.003
 
 Location = tuple[int, int]  # a record's offset and length
 
@@ -58,19 +64,56 @@ class Writer:
         self._file.close()
 
 
-def dump_all(produced: Iterable[Any], path: Path) -> None:
+def dump_all(produced: Iterable[Any], path: Path, pace: "Pace | None" = None) -> None:
     """Store what a generator yields, as it comes, as a value at `path` that opens as `Items`."""
     values.remove(path)  # what a worker that crashed has left
     try:
         with create(values.part(path, INDEX_PART)).open("ab") as index:
             writer = Writer(create(values.part(path, FIRST_SPOOL_PART)))
+            entries = bytearray()
             for number, value in enumerate(produced):
-                index.write(ENTRY.pack(0, *writer.add(value, f"yielded value {number}")))
+                entries += ENTRY.pack(0, *writer.add(value, f"yielded value {number}"))
+                if pace is None or pace.may_show():
+                    index.write(entries)
+                    entries.clear()
+                    if pace:
+                        index.flush()
+                        pace.wait(number + 1)
+            index.write(entries)
         writer.close()
         values.dump_of_parts(Items, path, FIRST_SPOOL_PART)
     except BaseException:
         values.remove(path)
         raise
+
+
+class Pace(NamedTuple):
+    """For values that are read while more are being made."""
+
+    limit_file: str  # holds the number of values that may be made before the readers have caught up
+    may_show: Callable[[], bool]  # whether the values so far are complete
+
+    def wait(self, made: int) -> None:
+        with contextlib.suppress(FileNotFoundError), open(self.limit_file, "rb", buffering=0) as file:
+            while made >= int.from_bytes(os.pread(file.fileno(), 8, 0), "little"):
+                time.sleep(POLL_SECONDS)
+
+
+def location_in(index: Path, number: int) -> tuple[int, int, int] | None:
+    """An entry of an index that is still being written; None if it is not there yet."""
+    with contextlib.suppress(FileNotFoundError), index.open("rb", buffering=0) as file:
+        # A write need not appear all at once, and the length comes last.
+        first, again = (os.pread(file.fileno(), ENTRY.size, len(HEADER) + number * ENTRY.size) for _ in range(2))
+        if len(first) == ENTRY.size and first == again and ENTRY.unpack(first)[2]:
+            return ENTRY.unpack(first)
+    return None
+
+
+def load_one(path: Path, offset: int, length: int) -> Any:
+    """A copy of one value, from a spool that may still grow."""
+    with path.open("rb") as file, classes.matching_by_name():
+        mapped = mmap.mmap(file.fileno(), offset + length, prot=mmap.PROT_READ)
+        return pickle.loads(mapped[offset:], buffers=map(bytearray, _buffers(memoryview(mapped), offset + length)[1]))
 
 
 def as_list(index: memoryview, *spools: memoryview, keep_errors: bool = False) -> list[Any]:
@@ -143,12 +186,16 @@ def _check(parts: Iterable[memoryview]) -> None:
 
 
 def _load(spool: memoryview, offset: int, length: int, *, copy: bool) -> Any:
-    end = offset + length
-    (count,) = struct.unpack_from("<q", spool, end - 8)
-    table = struct.unpack_from(f"<{2 * count}q", spool, end - 8 - 16 * count) if count else ()
-    buffers: list[Any] = [spool[at : at + size] for at, size in zip(table[::2], table[1::2], strict=True)]
+    table, buffers = _buffers(spool, end := offset + length)
     if not copy:
         return pickle.loads(spool[offset:end], buffers=buffers)
     value = pickle.loads(spool[offset:end], buffers=map(bytearray, buffers))
     mappings.drop_pages(spool, table[0] if table else offset, end)
     return value
+
+
+def _buffers(spool: memoryview, end: int) -> tuple[tuple[int, ...], list[Any]]:
+    """The table of the record that ends there, and its buffers."""
+    (count,) = struct.unpack_from("<q", spool, end - 8)
+    table = struct.unpack_from(f"<{2 * count}q", spool, end - 8 - 16 * count) if count else ()
+    return table, [spool[at : at + size] for at, size in zip(table[::2], table[1::2], strict=True)]

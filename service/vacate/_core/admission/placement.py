@@ -37,9 +37,11 @@ class Placement:
         names = devices.names(context.driver, choice.devices, spec.options, env)
         learner = Learner(spec, first) if spec.options.learns_budget else None
         learned = learner.budget_on if learner else None
-        lease = Lease(spec.name, spec.options, choice.devices, parent, kind=spec.kind, learned=learned)
+        lease = Lease(
+            spec.name, spec.options, choice.devices, parent, kind=spec.kind, learned=learned, progress=context.progress
+        )
         try:
-            admit(lease, spec.who, spec.options.release_timeout, context)
+            admit(lease, spec.who, spec.options, context)
         except BaseException:
             lease.release()
             raise

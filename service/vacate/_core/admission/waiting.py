@@ -7,12 +7,14 @@ from vacate_monitors.drivers.readings import Reading
 from vacate_monitors.units import format_size
 from vacate_stages.limits import oom_detection
 
-from ..._errors import DeviceError
+from ..._errors import DeviceError, StageCancelledError, StageTimeoutError
 from ..._events import Notice, log
+from ..._leases import runtime
 from ..._leases.eviction import EvictionFiles
 from ..._leases.lease import Lease
 from ..._leases.records import LeaseRecord
 from ..._leases.table import UnknownError
+from ..._options import Options
 from ..running.verification import Verification, await_release
 from ..spec import RunContext
 from . import deadlocks
@@ -29,10 +31,10 @@ _REMEDIES = {
 _UNREADABLE_SECONDS = 5.0
 
 
-def admit(lease: Lease, who: str, release_timeout: float, context: RunContext) -> None:
+def admit(lease: Lease, who: str, options: Options, context: RunContext) -> None:
     """Whatever this raises, the lease must still be released."""
-    notice, abandoned = Notice(who, context.emit), _Abandoned(lease, release_timeout, context)
-    pause, readable_at = _FIRST_POLL_SECONDS, time.monotonic()
+    notice, abandoned = Notice(who, context.emit), _Abandoned(lease, options.release_timeout, context)
+    pause, readable_at, waiting_since = _FIRST_POLL_SECONDS, time.monotonic(), time.monotonic()
     # With one device to have whole, the leases alone can say yes. The baseline reads the device anyway.
     skip_readings = lease.alone and [device.exclusive for device in lease.candidates.values()] == [False]
     in_the_way: tuple[str, ...] = ()
@@ -58,14 +60,25 @@ def admit(lease: Lease, who: str, release_timeout: float, context: RunContext) -
             if abandoned.clear(others):
                 continue
             # A reading that is older than the leases can show too little room, so two decisions in a row must agree.
-            for warm in in_the_way if in_the_way == decision.in_the_way else ():
-                EvictionFiles(lease.table.root, warm).ask()
+            for holder in in_the_way if in_the_way == decision.in_the_way else ():
+                EvictionFiles(lease.table.root, holder).ask()
             reason, in_the_way = decision.reason, decision.in_the_way
+            if decision.answer == "after_strangers" and (private := runtime.why_private()):
+                reason += f". {private}"
             if in_the_way or any(one.kind == "warm" and one.leaving and one.devices for one in others):
                 pause = min(pause, _POLL_FOR_WARM_SECONDS)
-        if not optional:
+        if optional:
+            waiting_since = time.monotonic()
+        elif options.queue_timeout is not None and time.monotonic() - waiting_since >= options.queue_timeout:
+            raise StageTimeoutError(
+                f"{who} did not get {_request(lease.record)} within its queue_timeout of {options.queue_timeout:g} s: "
+                f"{reason}. Wait longer, or give it a higher priority."
+            )
+        else:
             notice.waiting(f"waiting for {_request(lease.record)}: {reason}")
         time.sleep(pause)
+        if lease.is_cancelled:
+            raise StageCancelledError(f"{who} was cancelled with `vacate cancel` while it waited.")
         context.on_queued()
         pause = min(2 * pause, _POLL_SECONDS)
 

@@ -31,6 +31,7 @@ from ..worker_exit import WorkerExit, worst_of
 from .item_queue import POLL_SECONDS, Item, ItemQueue
 from .progress import Progress
 from .results import Results
+from .streams import Reader, UpstreamFailed
 from .workers import Workers, report_of
 
 _ENDLESS = (itertools.repeat, itertools.count, itertools.cycle)
@@ -89,11 +90,12 @@ class Run:
         self._gate.files_elsewhere = results.recalled_files
         self._most = options.concurrency or _one_for_each_gpu(spec, context)
         self._items = ItemQueue(self._most, self._cancel, may_send_ahead=self._most == 1 and not spec.options.timeout)
-        context = dataclasses.replace(context, cancel=self._cancel)
+        self._progress = Progress(context.emit, None)
+        context = dataclasses.replace(context, cancel=self._cancel, progress=lambda: self._progress.latest)
         self._workers = Workers(
             spec, self._items, results, self._gate, context, options.return_exceptions, options.keep_going
         )
-        self._progress = Progress(context.emit, None)
+        self._readers: list[Reader] = []
         self._unsent = 0  # items that could not be pickled
         self._read_all, self._lenient = False, options.return_exceptions
 
@@ -101,7 +103,13 @@ class Run:
         pin = DeadlockGuard(self._workers.leases)
         try:
             self._progress.total = next((len(one) for one in iterables if isinstance(one, Sized)), None)
-            self._feed(_side_by_side(self._spec, iterables))
+            self._readers, unfinished = [one for one in iterables if isinstance(one, Reader)], None
+            try:
+                self._feed(_side_by_side(self._spec, iterables))
+            except UpstreamFailed as error:  # the items that it has are still finished, for the next run to reuse
+                unfinished = error
+            for reader in self._readers:
+                reader.close()
             pin.close()
             self._items.close()
             for thread in self._workers.threads:
@@ -109,6 +117,8 @@ class Run:
                     thread.join(POLL_SECONDS)
                     self._tell()
             self._tell(last=True)
+            if unfinished:
+                raise unfinished
         except BaseException as error:
             self._workers.stop(error)
         finally:
@@ -119,10 +129,12 @@ class Run:
         return self._outcome()
 
     def _feed(self, items: Iterator[tuple[Any, ...]]) -> None:
-        index, signals = 0, self._outer.cancel
+        index, signals, stream = 0, self._outer.cancel, self._results.stream
         while not self._cancel.level:
             self._tell()
-            if not self._items.has_room():
+            if not self._items.has_room() or (stream and not stream.has_room_for(index)):
+                continue
+            if self._readers and not all(one.is_ready() for one in self._readers):
                 continue
             try:
                 signals.lets_signals_through = self._first.temporary
@@ -156,6 +168,10 @@ class Run:
             self._workers.add(dataclasses.replace(first, libraries=libraries))
 
     def _tell(self, *, last: bool = False) -> None:
+        for reader in self._readers if self._progress.total is None else ():
+            self._progress.total = self._progress.total or reader.stream.total
+        if self._results.stream:
+            self._results.stream.total = self._progress.total
         self._progress.failed = self._workers.failed_items
         self._progress.tell(self._items.finished + self._unsent, last=last)
 

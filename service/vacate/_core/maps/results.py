@@ -12,12 +12,14 @@ from vacate_stages.process.descriptors import Private
 from vacate_stages.transport import failures, spool, values
 
 from ..worker_exit import WorkerExit
+from .streams import Stream
 
 
 class Results:
     """Any thread may use it. The methods that do nothing here are for a subclass that remembers items."""
 
-    def __init__(self, folder: Path, *, temporary: bool) -> None:
+    def __init__(self, folder: Path, *, temporary: bool, stream: Stream | None = None) -> None:
+        """With a `stream`, other maps read the values as they come."""
         self.folder, self._value, self._temporary = folder, folder / VALUE_FILE, temporary
         path = spool.create(values.part(self._value, spool.INDEX_PART))
         self._index = Private(lambda: os.open(path, os.O_WRONLY))
@@ -26,9 +28,13 @@ class Results:
         self._elsewhere: dict[int, Path] = {}  # earlier attempts' spools, by their numbers as parts of our value
         self.recalled_files: dict[str, Path] = {}  # the output_dir of each recalled item that has one, by its index
         self._errors: tuple[int, spool.Writer] | None = None
+        self.stream = stream
+        if stream:
+            stream.spool_path = self.spool_path
 
     def spool_path(self, number: int) -> Path:
-        return values.part(self._value, spool.FIRST_SPOOL_PART + number)
+        part = spool.FIRST_SPOOL_PART + number
+        return self._elsewhere.get(part) or values.part(self._value, part)
 
     def new_spool(self, earlier: Path | None = None) -> int:
         """Gives the number of a new one, or by which an `earlier` attempt's is known here."""
@@ -49,6 +55,11 @@ class Results:
             if self._errors is None:
                 self._errors = (number := self.new_spool()), spool.Writer(self.spool_path(number))
             self.place(index, self._errors[0], self._errors[1].add(failures.WithCauses(error), "exception"))
+
+    def note_gap(self, index: int) -> None:
+        """That item will have no value."""
+        if self.stream:
+            self.stream.first_gap = min(self.stream.first_gap, index)
 
     def seal(self, *, return_exceptions: bool) -> Sealed:
         opener = spool.as_list_with_errors if return_exceptions else spool.as_list

@@ -17,7 +17,7 @@ from ..cancel import Level, NotStarted
 from ..gate import Gate, summary
 from ..request import Request
 from ..running import diagnosis
-from ..running.retry_loop import RetryLoop
+from ..running.retry_loop import RetryLoop, was_cancelled
 from ..running.worker_run import WorkerRun
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit
@@ -84,8 +84,9 @@ class Workers:
             return self.stop(error, index)
         if self.return_exceptions:
             self.results.place_error(index, error)
-        elif not self._passed_over:
-            self._passed_over.append((error, index))
+        else:
+            self.results.note_gap(index)
+            self._passed_over = self._passed_over or [(error, index)]
         with self.lock:
             self.failed_items += 1
 
@@ -153,6 +154,9 @@ class _Seat:
         workers.context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
         with workers.lock:
             self._number, self._lease = next(workers.numbers), worker.lease_id
+            # A map that has begun waits again for as long as it takes, so that its items are not lost.
+            workers.spec = workers.spec.with_options(queue_timeout=None)
+            self._loop.spec = self._loop.spec.with_options(queue_timeout=None)
             workers.queued.discard(self._place)
             workers.running.add(self._place)
             workers.leases.add(worker.lease_id)
@@ -167,8 +171,13 @@ class _Seat:
     def _give_items(self, worker: WorkerRun, spool: str) -> None:
         workers, in_hand, request = self._all, self._in_hand, self._request
         files, checkpoints, ends = request.output_dir, request.checkpoint_dir, not workers.goes_on
-        while self._kept or in_hand or (workers.items.wait_for_work(worker.stays) and not worker.is_over()):
-            while item := self._kept or workers.items.take(len(in_hand)):
+
+        def has_work() -> bool:
+            found = workers.items.wait_for_work(lambda: worker.stays() and not worker.must_give_way)
+            return found and not (worker.is_over() or worker.must_give_way)
+
+        while self._kept or in_hand or has_work():
+            while item := self._kept or (not (in_hand and worker.must_give_way) and workers.items.take(len(in_hand))):
                 self._kept = None
                 in_hand.append(item)
                 checkpoint = f"{checkpoints}/{workers.results.checkpoint_name(item.index)}"
@@ -184,6 +193,7 @@ class _Seat:
                     None,
                     item.inherited,
                     request.watching and request.watching._replace(worker=self._number, job=item.index, names=()),
+                    item.index,
                 )
                 worker.send(job, item.index)
             if not in_hand:
@@ -199,6 +209,8 @@ class _Seat:
         workers, loop, in_hand = self._all, self._loop, self._in_hand
         self._leave()
         workers.endings.append(ended)
+        if was_cancelled(ended):
+            workers.stop(ended.error)
         if self._kept:  # it was never sent
             in_hand.append(self._kept)
         item = in_hand.popleft() if in_hand and not (ended.while_idle or self._kept) else None

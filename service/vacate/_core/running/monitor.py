@@ -48,6 +48,7 @@ class Monitor:
         self.budgets = GpuBudgets(place.budgets, place.siblings, len(watches))
         self.breach: Breach | None = None
         self.failure: Exception | None = None  # of the monitoring itself
+        self.was_cancelled = False  # with `vacate cancel`
         self.stopped_at: float | None = None  # when it had the tree ended
         self.outgrown: list[int] = []  # the budgets that it has grown out of
         self.children_at_the_end: list[KilledProcess] = []
@@ -140,11 +141,13 @@ class Monitor:
             if in_full:
                 self.sampler.sample()
                 self._review(self._counts_between_jobs() if paused else {}, tell_others=True, paused=paused)
+                self.was_cancelled |= bool(self._place.lease and self._place.lease.is_cancelled)
             else:
                 self.sampler.look()
         except Exception as error:  # a stage that cannot be watched must not run on
             self.failure = error
-        if self.stopped_at is None and (self.breach or self.failure or self._cancel.level >= Level.STOP):
+        must_stop = self.breach or self.failure or self.was_cancelled or self._cancel.level >= Level.STOP
+        if self.stopped_at is None and must_stop:
             self.stopped_at = time.monotonic()
             with contextlib.suppress(OSError):
                 self._tree.stop()

@@ -9,7 +9,7 @@ from vacate_monitors.units import format_size
 from vacate_stages.messages import VALUE_FILE
 from vacate_stages.transport import values
 
-from ..._errors import MemoryLimitError, StageCrashedError, VacateError
+from ..._errors import MemoryLimitError, StageCancelledError, StageCrashedError, VacateError
 from ..._events import ALSO_AN_EVENT, EventKind, log
 from ..._leases import history
 from ..._report import Report, Status
@@ -44,6 +44,11 @@ def run_once(
 
     loop.run(lambda: loop.cleared(request), work)
     return loop.outcome()
+
+
+def was_cancelled(ended: WorkerExit) -> bool:
+    """An error with a report is that of a nested stage."""
+    return isinstance(ended.error, StageCancelledError) and ended.error.report is None
 
 
 class RetryLoop:
@@ -111,6 +116,8 @@ class RetryLoop:
         """Whether this exit calls for another worker. If so, `spec` and `retries` are made ready for that."""
         cancel, goes_on = self.context.cancel, self.context.goes_on
         if not self.gate.lets_through(ended.judgement) or cancel.level >= max(cancel.heeds, Level.SKIP):
+            return False
+        if was_cancelled(ended):
             return False
         self._dead_workers = self._dead_workers + 1 if ended.while_idle and not ended.report.calls else 0
         if ended.while_idle and self._dead_workers <= _MOST_DEAD_WORKERS:

@@ -19,7 +19,7 @@ from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWar
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
 
-from ..._errors import MemoryLimitError, StageCrashedError
+from ..._errors import MemoryLimitError, StageCancelledError, StageCrashedError
 from ..._events import EventKind, Notice
 from ..._leases import devices
 from ..._report import Report, Seconds, Status
@@ -126,6 +126,8 @@ class WorkerRun:
             on_growth=self._monitor.look_now,
             keep_warm=KeepWarm(idle, str(eviction.asked) if eviction else None) if idle else None,
             ended=str(eviction.ended) if eviction else None,
+            listener=(listener := self._context.listener()),
+            marks_items=listener is not None and spec.kind == "map",
         )
         self._tree.start(setup)
 
@@ -202,6 +204,10 @@ class WorkerRun:
                 if self.is_over() or not self._tree.listen(0):
                     break
         return not self.is_over()
+
+    @property
+    def must_give_way(self) -> bool:
+        return bool(self._place.lease and self._place.lease.must_give_way)
 
     def wait_for_end(self, timeout: float) -> None:
         """Any thread may call this."""
@@ -321,6 +327,8 @@ class WorkerRun:
         fallback = tree.fallback or diagnosis.fallback_for(failure)
         if monitor.breach and not (failure and failure.kind == "out_of_memory"):
             return diagnosis.of_breach(spec, monitor.breach), fallback
+        if monitor.was_cancelled and not leaving:
+            return StageCancelledError(f"{self._spec.who} was cancelled with `vacate cancel`."), None
         if cancel.level >= Level.STOP and not leaving:
             return cancel.interruption or InterruptedError(f"{spec.who} was stopped"), None
         if tree.ended.supervisor_died or not leaving:
