@@ -3,6 +3,7 @@
 import functools
 import numbers
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from ._stage import Stage, output_dir
 Word = str | int | float | os.PathLike[str]
 
 _OUTPUT_DIR = "{output_dir}"
+_PART = re.compile(r"""[^\s,;|&<>()'"=]+""")
 
 
 def command(argv: Sequence[Word], /, **options: Unpack[StageOptions]) -> Stage[..., Path]:
@@ -31,14 +33,15 @@ class Program:
     def __init__(self, argv: list[str]) -> None:
         self.argv, self.__name__ = argv, name_of(argv)
         self._runs = tuple(argv)  # what a learned budget is kept under
-        self._for_resume_key = functools.partial(_with_its_file, argv[0])
+        self._for_resume_key = functools.partial(_with_its_files, argv)
 
     def __call__(self, *arguments: Any) -> Path:
         # Between two programs, as in a map, whatever the first has left must end, and its memory must come back.
         worker.leave_after_this_job()
         words, folder = _as_words(arguments), output_dir()
-        argv = [word.replace(_OUTPUT_DIR, str(folder)) for word in self.argv]
-        programs.check(programs.start([*argv, *words], {OUTPUT_VARIABLE: str(folder)}).wait())
+        argv = [word.replace(_OUTPUT_DIR, str(folder)) for word in (*self.argv, *words)]
+        env = {name: text.replace(_OUTPUT_DIR, str(folder)) for name, text in os.environ.copy().items()}
+        programs.check(programs.start(argv, env | {OUTPUT_VARIABLE: str(folder)}).wait())
         return folder
 
 
@@ -73,8 +76,9 @@ def _as_words(given: Sequence[Any]) -> list[str]:
     return words
 
 
-def _with_its_file(
-    program: str, args: Sequence[Any], kwargs: Mapping[str, Any], env: Mapping[str, str]
+def _with_its_files(
+    argv: list[str], args: Sequence[Any], kwargs: Mapping[str, Any], env: Mapping[str, str]
 ) -> tuple[Any, Any, list[str]]:
-    """A resume key covers the files that its texts name, so it gets the program's whole path."""
-    return (*args, shutil.which(program, path=env.get("PATH"))), kwargs, []
+    """A resume key covers the files that its texts name, so it gets the program's path, and those in a shell's line."""
+    parts = [part for word in (*argv, *args) if isinstance(word, str) for part in _PART.findall(word)]
+    return (*args, shutil.which(argv[0], path=env.get("PATH")), [*filter(os.path.isfile, parts)]), kwargs, []

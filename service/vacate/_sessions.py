@@ -131,7 +131,7 @@ class _Worker:
                     return loaded.open_early(answer, self._report)
                 if answer is not None:
                     raise answer
-                loaded.close()
+                self._told |= loaded.close().error is cancel.interruption is not None  # which is raised in any case
         self._raise_its_error()
 
     def finish(self, error: BaseException | None) -> None:

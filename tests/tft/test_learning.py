@@ -24,6 +24,14 @@ def test_a_gap_that_would_spoil_an_analyser_is_an_error_that_names_fill():
     ):
         transform(scaled, save("n,x\n1,1\n2,\n3,3\n"))
 
+    def as_integers(inputs):
+        import tensorflow as tf
+
+        return scaled({"x": tf.cast(inputs["x"] * 2, tf.int64)})
+
+    with pytest.raises(ValueError, match=r"column 'x' has gaps.*fill="):
+        transform(as_integers, "rows.csv")
+
 
 def test_analysers_that_leave_gaps_out_and_functions_that_fill_them_go_on():
     def coping(inputs):
@@ -39,7 +47,8 @@ def test_analysers_that_leave_gaps_out_and_functions_that_fill_them_go_on():
     data = transform(coping, {"train": save("x,<b>\n" + rows), "none": save("x,<b>\n", "none.csv")}, output="parquet")
     assert data.table()["x"].to_pylist() == pytest.approx([0, *[0.4] * 5, 0.2, 1])
     assert data.table("none").schema == data.table().schema and not data.table("none")
-    assert data.vocabularies == {"counted": ["a b", "c", ""], "<b>": ["a b", "c"]}
+    unnamed = "vocab_compute_and_apply_vocabulary_vocabulary"  # its column has two, so it names neither
+    assert data.vocabularies == {"counted": ["a b", "c", ""], unnamed: ["a b", "c"]}
     page = data._repr_html_().replace("</td><td>", "|")
     for row in (
         "rows|8|0",

@@ -22,7 +22,30 @@ def test_a_first_line_that_may_be_the_header_is_never_skipped_unasked():
         read(path)
     assert read(path, skip_rows=0) == {"text": ["hello", "world"], "column_2": ["a", "c"], "column_3": ["b", "d"]}
     assert read(path, skip_rows=1) == {"hello": ["world"], "a": ["c"], "b": ["d"]}
-    assert read(save("Words of 2026\nhello,a,b\nworld,c,d\n")) == {"hello": ["world"], "a": ["c"], "b": ["d"]}
+    with pytest.raises(ValueError, match="line 1: 'review' may be a title"):
+        read(save("review\nGood, cheap, fast\nBad, slow, ugly\n"))
+    assert read("rows.csv", skip_rows=0, separator="|") == {"review": ["Good, cheap, fast", "Bad, slow, ugly"]}
+
+
+def test_a_total_above_a_note_or_below_late_words_is_asked_about():
+    with pytest.raises(ValueError, match=r"line 4: .*skip_footer=2"):
+        read(save("firm,n\na,1\nb,2\nTotal,3\nSource: us,\n"))
+    with pytest.raises(ValueError, match="line 253: 'total,7' may be"):
+        read(save("token,n\n" + "1,1\n" * 250 + "word,1\ntotal,7\n"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "readings"),
+    [
+        ("1.200 950", {"float32": [pytest.approx(1.2), 950], "int64": [1200, 950]}),
+        ("101_202 7", {"string": ["101 202", "7"], "int64": [101202, 7]}),
+    ],
+)
+def test_digits_in_groups_with_two_meanings_are_settled_by_types(cells, readings):
+    path = save("place;x\n" + "".join(f"a;{cell.replace('_', ' ')}\n" for cell in cells.split()))
+    with pytest.raises(ValueError, match=r"line 2, column 'x': .*could be.*types"):
+        read(path)
+    assert {kind: read(path, types={"x": kind})["x"] for kind in readings} == readings
 
 
 def test_notes_above_and_below_are_left_out_by_count_and_lines_keep_their_numbers():
@@ -47,7 +70,8 @@ def test_spaces_and_apostrophes_between_thousands_are_numbers(cells, numbers, se
 
 
 @pytest.mark.parametrize(
-    "cells", [["1.5", "#DIV/0!", "3"], ["2", "?", "?"], ["$1", "$1,200", "$7"], ["4%", "5%", "6%"]]
+    "cells",
+    [["1.5", "#DIV/0!", "3"], ["2", "?", "?"], ["1", "#REF!", "#NAME?"], ["$1", "$1,200", "$7"], ["4%", "5%", "6%"]],
 )
 def test_numbers_never_turn_into_text_unasked(cells):
     path = save("n;x\n" + "".join(f"1;{cell}\n" for cell in cells))
@@ -73,6 +97,7 @@ def test_ordinary_text_is_text_with_no_notice(caplog):
 def test_a_gap_in_a_table_of_one_column_is_a_row():
     assert read(save('x\n1\n""\n3\n')) == {"x": [1, "nan", 3]}
     assert read(save("x\n1\n\n3\n"), fill={"x": 2}) == {"x": [1, 2, 3]}
+    assert read(save("x,y\n1,1\n,\n"), fill={"x": 2, "y": 0}) == {"x": [1, 2], "y": [1, 0]}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +105,7 @@ def test_a_gap_in_a_table_of_one_column_is_a_row():
     [
         (["Москва", "Казань"], "cp1251"),
         (["東京", "大阪"], "shift_jis"),
-        (["Łódź", "Kraków", "Gdańsk"], "cp1250"),
+        (["Łódź", "Wrocław", "Białystok", "Częstochowa"], "cp1250"),
         (["São Paulo"], "cp1252"),
         (["€5 a day", "ok 😊"], "utf-16"),
         (["+AGE- ~{ab~}"], "ascii"),

@@ -28,6 +28,8 @@ def test_a_row_keeps_its_split_whatever_is_added_reordered_or_saved_another_way(
             as_csv(ROWS[::-1], pattern="{2};{1}.0;{0}", header="word;user;id"),
         ],
         parquet(id=ids, user=list(map(float, users)), word=words, __index_level_0__=ids[::-1]),
+        [as_csv(ROWS[:9], "day=1/a.csv"), as_csv(ROWS[9:], "day=2/a.csv")],
+        as_csv(ROWS, "numbered.csv", "{1},{0},{1},{2}", ",id,user,word"),
         save(
             "".join(json.dumps({"id": n, "user": user, "word": word, "x": None}) + "\n" for n, user, word in ROWS),
             "rows.jsonl",

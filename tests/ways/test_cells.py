@@ -43,6 +43,10 @@ def test_names_go_in_and_come_back_and_the_memory_is_free(gpu, cell):
     cell("%%vacate\nprint(model)")
     assert "`%%vacate model`" in cell.traceback
     assert "'unused'" in cell("%%vacate\nprint(unused)") and "direct.py" not in cell.traceback
+    cell("table, limit = {}, 1; from math import sqrt as f")
+    printed = cell("%%vacate\nfrom math import cos as f\nimport os\nrows.append(3); table['a'] = eval('@limit'[1:])")
+    assert printed.count("vacate:") == 1 and "its own copy of 'rows'" in printed and cell("_ = os, rows") == ""
+    assert "stayed behind" in cell("table") and "stayed behind" in cell("f")
     assert "never mentions it" in cell("%%vacate vectros\nvectors = 1")
     assert "not a size" in cell("%%vacate --gpu-memory lots\n1")
 
@@ -93,6 +97,9 @@ def test_a_traceback_points_at_the_cells_own_lines_and_an_interrupt_tears_down(g
     assert "KeyboardInterrupt" in cell(holding, interrupt_at="holding") and gpu.used() == 0
     cell("import vacate; session = vacate.stage(dict).session(a=1); model = session.open()")
     assert cell("print(model.get('a'), len(vacate.release()), session.report.verdict)") == "1 1 released\n"
+    cell("import time; slow = vacate.stage(lambda: lambda: (print('holding'), time.sleep(600))).session().open()")
+    assert "KeyboardInterrupt" in cell("slow()", interrupt_at="holding")
+    assert "is closed" in cell("slow()") and cell("vacate.release();") == ""
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,14 @@ def words(folder):
 
 def test_every_way_to_call_appends_its_arguments_as_they_are_and_gives_the_folder():
     echo = vacate.command(ECHO)
-    assert words(echo("a b; $HOME {output_dir}", 3, 0.5, Path("x"))) == "a b; $HOME {output_dir}|3|0.5|x|"
+    assert words(echo("a b; $HOME", 3, 0.5, Path("x"))) == "a b; $HOME|3|0.5|x|"
     assert [words(one) for one in echo.map([1, 2])] == ["1|", "2|"]
     assert words(asyncio.run(echo.options(retries=1).aio("z"))) == words(pickle.loads(pickle.dumps(echo))("z")) == "z|"
     assert words(echo.local("here")) == "here|"
     parts = echo.map.bind(["a", "b"])
     folders, joined = vacate.run([parts, echo.bind(parts, vacate.stage(int).bind("7"))]).value
     assert words(joined) == f"{folders[0]}|{folders[1]}|7|"
-    vacate.command(["touch", "{output_dir}/made"], publish_to="out")()
+    vacate.command(["touch"], publish_to="out")("{output_dir}/made")
     assert Path("out/made").exists()
 
 
@@ -74,7 +74,11 @@ def test_resume_sees_the_program_its_script_and_the_files_that_its_arguments_nam
         write(name, text)
     Path("bin/tool").chmod(0o755)
     tool = vacate.command(["tool", "--in=data"], env={"PATH": f"{Path('bin').absolute()}:/usr/bin:/bin"})
-    nodes = [tool.bind("a.txt"), tool.map.bind(["--file=a.txt"]), vacate.command([sys.executable, "script.py"]).bind()]
+    nodes = [
+        tool.bind("a.txt"),
+        tool.map.bind(["--file=a.txt"]),
+        vacate.command(["sh", "-c", f"{sys.executable} script.py"]).bind(),
+    ]
 
     def ran():
         reports = sorted(vacate.run(nodes, resume=True).reports, key=lambda one: (one.stage != "tool", one.kind))

@@ -1,5 +1,6 @@
 """A server is ready when its block begins, and verified gone when that ends."""
 
+import os
 import subprocess
 import sys
 import urllib.request
@@ -68,8 +69,12 @@ def test_one_that_ends_before_it_is_ready_fails_at_once_with_its_last_output():
 
 
 def test_the_timeout_bounds_only_the_wait_and_a_fault_in_ready_is_raised():
-    with pytest.raises(vacate.StageTimeoutError), vacate.server(["sleep", "{port}"], ready="/", timeout=0.2):
-        pass
+    async def never(path="unused"):
+        return path != "unused"
+
+    for ready, sign in (("/", "/ never answered 200"), (never, "function never said so")):
+        with pytest.raises(vacate.StageTimeoutError, match=f"not ready within .*{sign}"):
+            vacate.server(["sleep", "600", *["{port}"] * (ready == "/")], ready=ready, timeout=0.2).open()
     with pytest.raises(ZeroDivisionError), vacate.server(["sleep", "600"], ready=lambda: 1 / 0):
         pass
     with pytest.raises(ValueError, match=r"write \{port\}"):
@@ -95,6 +100,13 @@ def test_the_crash_takes_the_place_of_the_clients_error(argv):
     ):
         get(f"{server.url}/die")
     assert isinstance(caught.value.__cause__, ConnectionError)
+
+
+def test_a_server_behind_a_shell_has_time_to_stop_and_a_stage_gets_its_address():
+    write("slow.sh", "trap 'sleep 2.5; touch stopped; exit' TERM; touch up; while :; do sleep 0.05; done")
+    with vacate.server(["sh", "-c", "sh slow.sh; true", "slow"], ready=lambda: os.path.exists("up")) as server:
+        assert vacate.stage(lambda given: given.port)(server) is None
+    assert os.path.exists("stopped")
 
 
 def test_memory_that_stays_fails_the_blocks_end(gpu, argv):

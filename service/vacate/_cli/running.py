@@ -60,7 +60,15 @@ def loading(file: str, purpose: str) -> Iterator[ModuleType]:
         stop(f"{file} could not be loaded.")
 
 
-def watch(graph: Graph, workspace: Path, resume: bool, max_workers: int | None = None, keep_going: bool = False) -> Ran:
+def watch(
+    graph: Graph,
+    workspace: Path,
+    resume: bool,
+    max_workers: int | None = None,
+    keep_going: bool = False,
+    users_file: str = "",
+) -> Ran:
+    """With `users_file`, a worker's traceback is shown only if it leads through that file."""
     terminal.show_events_not_logs()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     progress, code, value = Progress(), 0, None
@@ -76,17 +84,18 @@ def watch(graph: Graph, workspace: Path, resume: bool, max_workers: int | None =
     except SystemExit as signalled:
         code = int(signalled.code or 0)
     except Exception as error:
-        _explain(error)
+        _explain(error, users_file)
         unusable = isinstance(error, WorkspaceError) and not progress.reports
         code = terminal.BAD_USAGE if unusable else terminal.exit_code(error)
     return Ran(code, value, list(progress.reports.values()), journals)
 
 
-def _explain(error: Exception) -> None:
+def _explain(error: Exception, users_file: str) -> None:
     """The worker's traceback says where it went wrong; ours would only be in the way."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, WorkerTraceback):
         cause = cause.__cause__
+    cause = cause if cause and users_file in str(cause) else None
     if cause:
         say(str(cause))
     if isinstance(error, VacateError) or not cause:

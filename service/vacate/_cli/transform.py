@@ -71,7 +71,7 @@ def command(
         graph = Graph(stage.bind(_function(target), splits if also else inputs, **arguments), {})
     except (TypeError, ValueError) as error:
         stop(str(error))
-    ran = running.watch(graph, workspace, resume)
+    ran = running.watch(graph, workspace, resume, users_file=f'{Path(running.parts_of(target, "")[0]).name}", line')
     if ran.reports:
         running.summarise(ran)
     if ran.value and (summary := summaries.stored_in(ran.value.transform_dir)):

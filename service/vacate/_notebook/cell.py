@@ -1,11 +1,13 @@
 """Run a cell in a worker, in an IPython shell of the worker's own."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vacate_stages.transport import displays
+from vacate_stages.inheritance import generators
+from vacate_stages.transport import digests, displays
 
 TRACEBACK = "_vacate_traceback"  # the attribute of the cell's exception that has IPython's lines for it
 
@@ -16,13 +18,15 @@ class Cell:
     number: int
     wanted: list[str]
     colors: str
+    compiler_flags: int  # for imports from __future__
     # Never called. It has the cell's imports, for preloading, and the globals that the notebook's functions share.
     outline: Callable[[], None]
 
 
 class Ran(NamedTuple):
     values: dict[str, Any]  # those that were wanted
-    stayed: list[str]  # the other names that the cell has set
+    stayed: dict[str, str | None]  # the other names that the cell has set, each with its value's `origin`
+    changed: list[str]  # those that it was given, and whose objects it has changed in place
     shown: tuple[dict[str, Any], dict[str, Any]] | None  # its last expression, as IPython formats it
 
 
@@ -33,6 +37,8 @@ def run(cell: Cell, /, **given: Any) -> Ran:
     sys.modules["__main__"] = shell.user_module  # where pickle and a pool look for the cell's functions
     before, lines, last = dict(namespace), list[str](), list[Any]()
     shell.execution_count, shell.colors = cell.number, cell.colors
+    shell.compile.flags = cell.compiler_flags
+    states = {name: _state(one) for name, one in given.items() if name not in cell.wanted}
     shell._showtraceback = lambda kind, error, formatted: lines.__setitem__(slice(None), formatted)
     shell.display_trap.hook = last.append
     result = shell.run_cell(cell.source, store_history=True)
@@ -41,8 +47,25 @@ def run(cell: Cell, /, **given: Any) -> Ran:
         raise error
     for name in (one for one in cell.wanted if one not in namespace):
         raise NameError(f"the %%vacate line asks for {name!r}, and the cell has not set it")
-    changed = [name for name, one in namespace.items() if before.get(name, before) is not one]
-    stayed = [name for name in changed if name not in cell.wanted and name not in shell.user_ns_hidden]
+    new = {name: one for name, one in namespace.items() if before.get(name, before) is not one}
+    stayed = {name: origin(one) for name, one in new.items() if name not in (*cell.wanted, *shell.user_ns_hidden)}
+    changed = [name for name, state in states.items() if state and name not in new and state != _state(given[name])]
     is_shown = last and last[-1] is not None and not shell.displayhook.semicolon_at_end_of_expression(cell.source)
     shown = shell.display_formatter.format(last[-1]) if is_shown else None
-    return Ran({name: namespace[name] for name in cell.wanted}, stayed, shown)
+    return Ran({name: namespace[name] for name in cell.wanted}, stayed, changed, shown)
+
+
+def origin(value: Any) -> str | None:
+    """The full name of a module, a class or a function."""
+    is_named = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}" if is_named else None
+
+
+def _state(value: Any) -> bytes | None:
+    """A random generator's is passed back in any case."""
+    if origin(value) or generators.kind_of(value):
+        return None
+    try:
+        return digests.of(value)
+    except Exception:
+        return b"it can no longer be pickled"

@@ -4,9 +4,11 @@ import ast
 import re
 import symtable
 from collections.abc import Iterable
+from typing import Any
 
 _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _EXPANDED = re.compile(r"\$([^\W\d]\w*)|\{(.*?)\}")  # in a shell command or a magic's line
+_IN_A_QUERY = re.compile(r"(?<!\w)@([^\W\d]\w*)")  # as pandas has them
 _RUN_CODE = ("time", "timeit", "prun", "capture")  # magics whose argument is Python
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -21,6 +23,18 @@ def needed_by(cell: ast.Module) -> set[str]:
 def imported_by(cell: ast.Module) -> set[str]:
     aliases = (one for one in ast.walk(cell) if isinstance(one, ast.alias))
     return {one.asname or one.name.partition(".")[0] for one in aliases}
+
+
+def edited_by(cell: ast.Module) -> set[str]:
+    """The names whose objects it assigns into, as in `rows["x"] = 1` and `total += 1`."""
+    found = set()
+    for one in ast.walk(cell):
+        target: Any = one.target if isinstance(one, ast.AugAssign) else one
+        if not isinstance(getattr(target, "ctx", ast.Load()), ast.Load):
+            while isinstance(target, ast.Attribute | ast.Subscript):
+                target = target.value
+            found.add(getattr(target, "id", ""))
+    return found
 
 
 class _Needs:
@@ -69,7 +83,7 @@ class _Needs:
 
     def _read(self, node: ast.AST, bound: set[str]) -> None:
         table = symtable.symtable(ast.unparse(node), "<cell>", "exec")
-        names = {one.get_name() for one in table.get_symbols() if one.is_referenced()} | _in_magics(node)
+        names = {one.get_name() for one in table.get_symbols() if one.is_referenced()} | _in_texts(node)
         changed = [one.target for one in ast.walk(node) if isinstance(one, ast.AugAssign)]
         changed += [target for one in ast.walk(node) if isinstance(one, ast.Delete) for target in one.targets]  # type: ignore[misc]
         inner = _globals_within(table)
@@ -92,8 +106,9 @@ def _globals_within(table: symtable.SymbolTable) -> set[str]:
     return found
 
 
-def _in_magics(node: ast.AST) -> set[str]:
-    found: set[str] = set()
+def _in_texts(node: ast.AST) -> set[str]:
+    texts = [one.value for one in ast.walk(node) if isinstance(one, ast.Constant) and isinstance(one.value, str)]
+    found = set(_IN_A_QUERY.findall(" ".join(texts)))
     for call in (one for one in ast.walk(node) if isinstance(one, ast.Call)):
         if ast.unparse(call.func).startswith("get_ipython()."):
             texts = [str(one.value) for one in call.args if isinstance(one, ast.Constant)]

@@ -15,6 +15,8 @@ import tensorflow as tf
 from tensorflow_transform import analyzer_nodes, analyzers, graph_tools
 from tensorflow_transform.beam import impl
 
+from vacate_stages import reach
+
 from .._store.summaries import Learned, Vocabulary
 from ._inputs import InputError
 from ._vocabularies import tokens_of
@@ -55,6 +57,8 @@ class Analysers:
                     f"{places}. They are read as NaN, which would spoil what {_step(sink.tensor.name)} learns. Give "
                     f"them a value with fill={dict.fromkeys(gappy, 0)!r}, or replace NaN in the function."
                 )
+                if _nan_is_cast(tensors, set().union(*map(sources.__getitem__, gappy))):
+                    raise InputError(complaint)
                 self._guarded |= {one.name.removesuffix(":0"): complaint for one in tensors if one.dtype.is_floating}
 
     def attach(self, pipeline: Any) -> None:
@@ -76,7 +80,7 @@ class Analysers:
                 except FileNotFoundError:  # Transform keeps only those that the outputs need or the user has named
                     continue
                 is_unnamed = step.vocab_filename.endswith(tensor.partition("/temporary")[0].replace("/", "_"))
-                is_free = len(columns) == 1 and columns[0] not in {*vocabularies, *self._vocabulary_files()}
+                is_free = len(columns) == 1 and self._names_of_vocabularies().count(columns[0]) == 1
                 vocabularies[columns[0] if is_unnamed and is_free else step.vocab_filename] = vocabulary
                 learned.append(Learned(_step(tensor), columns, "vocabulary size", f"{size:,}"))
             elif (what := _statistic(node)) and kept.exists():
@@ -86,9 +90,12 @@ class Analysers:
                 )
         return learned, vocabularies
 
-    def _vocabulary_files(self) -> Iterator[str]:
-        steps = (node.parent_operation.operation_def for node, _ in (self._results or {}).values())
-        return (getattr(step, "vocab_filename", "") for step in steps)
+    def _names_of_vocabularies(self) -> list[str]:
+        """Each one's file, and its columns."""
+        steps = ((node.parent_operation.operation_def, columns) for node, columns in (self._results or {}).values())
+        return [
+            name for step, some in steps if hasattr(step, "vocab_filename") for name in (step.vocab_filename, *some)
+        ]
 
 
 def _same(function: Any) -> Any:
@@ -101,6 +108,17 @@ def _step(tensor: str) -> str:
 
 def _sources(value: Any) -> set[str]:
     return {one.name for one in graph_tools.retrieve_sources([one.op for one in tf.nest.flatten(value, True)])}
+
+
+def _nan_is_cast(tensors: list[Any], gappy: set[str]) -> bool:
+    """Whether they come from a cast of such a column to integers, which hides NaN as a huge negative number."""
+
+    def floats_in(op: Any) -> list[Any]:
+        return [] if op.type.startswith("Select") else [one.op for one in op.inputs if one.dtype.is_floating]
+
+    ops = reach.walk([one.op for one in tensors], lambda op: [one.op for one in op.inputs])
+    casts = [op for op in ops if op.type == "Cast" and op.outputs[0].dtype.is_integer]
+    return any(one.name in gappy for op in reach.walk(casts, floats_in) for one in op.outputs)
 
 
 def _upstream(node: Any) -> Iterator[Any]:

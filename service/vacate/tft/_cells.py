@@ -32,6 +32,7 @@ _UNIT = rf"{_SPACE}?(%|‰|°[CF]?|{_CURRENCY}|[kcm]?[gml]|lbs?|oz|ms|[KMGT]i?B)
 # Numbers as they are shown to people: with a unit, a currency, or brackets for a minus.
 _DRESSED = rf"^[-+(]?({_CURRENCY}{_SPACE}?)?[-+]?\d+(([.'’]|{_SPACE})\d{{3}}|,\d{{2,3}})*([.,]\d+)?({_UNIT})?[-)]?$"  # noqa: RUF001
 _ANY_NUMBER = f"{_DRESSED}|^({_STYLES['point']})$"
+_SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|#+)$"
 _LEADING_ZERO = r"^[-+]?0\d[\d.,]*$"
 
 Place = Callable[[int], str]  # names the file, line and column of a row of the batch
@@ -51,6 +52,7 @@ class TextProfile:
     first_empty: str | None = None
     too_long: str | None = None  # for int64
     first_mark: str | None = None  # the first cell with a comma or a point
+    first_space: str | None = None  # between groups of digits
     identifier: bool = False  # digits that a number would not keep: leading zeros, or too many
 
     def add(self, column: pa.Array, place: Place) -> None:
@@ -68,7 +70,8 @@ class TextProfile:
             self.spelled_gap |= any(cells.filter(is_gap).to_pylist())
         cells = cells.filter(pc.invert(is_gap))
         numbers = pc.sum(pc.match_substring_regex(cells, _ANY_NUMBER), min_count=0).as_py()
-        self.numbers, self.words = self.numbers + numbers, self.words + len(cells) - numbers
+        errors = pc.sum(pc.match_substring_regex(cells, _SPREADSHEET_ERROR), min_count=0).as_py()
+        self.numbers, self.words = self.numbers + numbers, self.words + len(cells) - numbers - errors
         self.identifier |= bool(pc.any(pc.match_substring_regex(cells, _LEADING_ZERO)).as_py())
         for style in sorted(self.styles, key=lambda style: style == "point"):
             misfits = pc.invert(pc.match_substring_regex(cells, f"^({_STYLES[style]})$"))
@@ -83,16 +86,34 @@ class TextProfile:
             and pc.any(marked := pc.match_substring_regex(cells, "[.,]")).as_py()
         ):
             self.first_mark = first(marked)
+        if (
+            "spaced" in self.styles
+            and not self.first_space
+            and pc.any(spaced := pc.match_substring(cells, " ")).as_py()
+        ):
+            self.first_space = first(spaced)
         if "integer" in self.styles:
             long = cells.filter(pc.greater(pc.utf8_length(cells), 18)).to_pylist()
             if beyond := [cell for cell in long if len(cell) > 21 or not -(2**63) <= int(cell) < 2**63]:
                 self.identifier, self.too_long = True, self.too_long or first(pc.equal(cells, beyond[0]))
 
-    def style(self, others: set[str]) -> str | None:
-        """How its numbers are written, or None for text. `others` are the file's columns that leave no doubt."""
+    def style(self, others: set[str], said: str | None = None) -> str | None:
+        """How its numbers are written, or None for text.
+
+        `others` are the styles of the file's columns that leave no doubt, and `said` is the type that the user gave.
+        """
         styles, commas_are_decimal = self.styles, any(one.endswith("comma") for one in others)
         if not styles or "integer" in styles:
             return "integer" if styles else None
+        if "spaced" in styles and self.first_space and not said:
+            raise InputError(f"{self.first_space} could be one number, or several. Say 'int64' or 'string' in types.")
+        if {"point", "grouped comma"} <= styles and self.separator == ";" and not others:
+            if not said:
+                raise InputError(
+                    f"{self.first_mark} could be a fraction, or have a point between its thousands. "
+                    "In types, say 'float32' for the first and 'int64' for the second."
+                )
+            return "grouped comma" if said == "int64" else "point"
         if "point" in styles and not ("grouped comma" in styles and commas_are_decimal):
             return "point"
         if (sure := self.sure_style()) or "point" in styles:

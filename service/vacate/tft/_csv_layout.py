@@ -54,8 +54,9 @@ class CsvLayout:
         return self._rows(self.separator, self._sample.spaced, strict=True)
 
     def has_only_numbers(self, column: int, above_line: int) -> bool:
-        """As far as the first rows show."""
-        return column in self._numeric([row for row in self._data if row[0] < above_line])
+        rows = (cells for line, cells in self.rows() if self.first_line <= line < above_line and cells != self.header)
+        filled = (cells[column] for cells in rows if column < len(cells) and cells[column].strip() not in GAPS)
+        return {bool(_NUMBER.fullmatch(cell)) for cell in filled} == {True}
 
     def _rows(self, separator: str, spaced: bool, *, strict: bool) -> Iterator[Row]:
         rows = self._parsed(separator, spaced, strict)
@@ -126,16 +127,16 @@ class CsvLayout:
         return [at for at, cells in enumerate(filled) if cells and all(map(_NUMBER.fullmatch, cells))]
 
     def _check_titles(self) -> None:
-        """A line is a title only if it is far too short for the table, or if the next one is surely the header."""
+        """A line is a title only if the next one is surely the header."""
         above_numbers = [self.names[at] for at in self._numeric(self._data) if self.header and self.header[at].strip()]
         has_words = bool(above_numbers) and not any(one in GAPS or _NUMBER.fullmatch(one) for one in above_numbers)
         if self.header and (self._request.columns or has_words):
             return
-        for line, cells in (row for row in self.titles if len(row[1]) >= self._sample.width - 1):
+        for line, cells in self.titles:
             raise InputError(
                 f"{self._path}, line {line}: {self.separator.join(cells)[:60]!r} may be a title, or the table's first "
                 f"line. Give skip_rows={self.first_line - 1} to start at line {self.first_line}, or "
-                f"skip_rows={line - 1} to start here."
+                f"skip_rows={line - 1} to start here. For a file of one column, also give a separator= that it lacks."
             )
 
     def _check_first_rows(self) -> None:

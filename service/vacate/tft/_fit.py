@@ -7,11 +7,11 @@ from ._numbers import Findings
 from ._spool import ArrowProfile, Spooled
 
 
-def check(file: Spooled, column: Column) -> dict[str, str]:
+def check(file: Spooled, column: Column, *, is_declared: bool) -> dict[str, str]:
     """For a column of CSV, gives the style of its numbers under its name."""
     profile = file.profiles.get(column.name)
     if isinstance(profile, TextProfile):
-        return {column.name: _check_text(profile, column, file)}
+        return {column.name: _check_text(profile, column, file, is_declared)}
     if profile:
         _check_typed(profile, column)
     elif (column.default is None or column.is_filled) and not (file.sparse and (column.filler or not column.length)):
@@ -42,14 +42,14 @@ def first_gap(file: Spooled, column: Column, text_gaps: tuple[str, ...]) -> str 
     return place and place.partition(f", column {column.name!r}")[0]
 
 
-def _check_text(profile: TextProfile, column: Column, file: Spooled) -> str:
+def _check_text(profile: TextProfile, column: Column, file: Spooled, is_declared: bool) -> str:
     if column.length not in (1, None):
         raise InputError(
             f"{file.path}: column {column.name!r} should have {column.length} values in each row, and CSV has one."
         )
     if column.kind == "string":
         return ""
-    if (style := profile.style(file.sure_styles())) is None:
+    if (style := profile.style(file.sure_styles(), column.kind if is_declared else None)) is None:
         raise InputError(
             f"{profile.first_text} is not a plain number, and the column is read as numbers. Write it like 1234.5, "
             f"leave it empty for a gap, or read the column as text with types={{{column.name!r}: 'string'}}."

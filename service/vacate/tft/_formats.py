@@ -32,6 +32,7 @@ class Source:
     sparse: bool = False  # a column that a row lacks is a gap, not an error
     all_lists: bool = False  # a single value is written as a list too
     unreadable: dict[str, str] = field(default_factory=dict)  # columns, each with the reason
+    row_numbers: str | None = None  # a first column with no name
 
 
 def open_file(file: File, request: Request, tell: Callable[[str], None], *, first_release: bool) -> Source:
@@ -50,7 +51,7 @@ def open_file(file: File, request: Request, tell: Callable[[str], None], *, firs
         unreadable: dict[str, str] = {}
         return Source(file.name, _json.batches(text, unreadable), sparse=True, unreadable=unreadable)
     table = CsvFile(text, request, tell)
-    return Source(file.name, table.batches(), table.names, table.separator)
+    return Source(file.name, table.batches(), table.names, table.separator, row_numbers=table.row_numbers)
 
 
 def open_frame(frame: Any, name: str) -> Source:

@@ -119,7 +119,9 @@ class Reading:
         spelling, sound = ParseOptions({}, self.recipe.text_gaps, self.recipe.short_times), []
         for column in (one for one in self.layout.columns if file.rows and not one.blank):
             try:
-                spelling.styles.update(_fit.check(file, column))
+                spelling.styles.update(
+                    _fit.check(file, column, is_declared=not is_inferred or column.name in self._request.types)
+                )
                 sound.append(column)
             except InputError as problem:
                 self._problems.setdefault(column.name, problem)

@@ -64,7 +64,7 @@ def inferred(files: Sequence[Spooled], types: Mapping[str, Kind], fill: Mapping[
     for name in names:
         kinds, lengths, listed, gaps_in_lists = set(), set(), False, False
         texts = [one for file in files if isinstance(one := file.profiles.get(name), TextProfile)]
-        mostly_numbers = sum(one.numbers for one in texts) >= sum(one.words for one in texts)
+        mostly_numbers = sum(one.numbers for one in texts) >= max(1, sum(one.words for one in texts))
         for file in files:
             profile = file.profiles.get(name)
             if isinstance(profile, TextProfile):

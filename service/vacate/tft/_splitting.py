@@ -4,7 +4,7 @@ Users rely on a row's split staying the same from release to release. docs/trans
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,19 +17,22 @@ from ._columns import kind_of, split
 from ._inputs import InputError
 
 _BUCKETS = 1 << 53
-_ROW_NUMBERS = re.compile(r"__index_level_\d+__|column_1|Unnamed: 0")  # as pandas and R write them
+_ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: 0")  # as pandas writes them
 _BYTES = pa.large_binary()
+_TRUTHS = pa.array([b"True", b"TRUE", b"False", b"FALSE"], _BYTES)
 
 
 class Splitter:
     def __init__(self, shares: Mapping[str, float], by: Sequence[str]) -> None:
         self._limits, self._by = np.cumsum(list(shares.values()))[:-1] * _BUCKETS, by
 
-    def numbers(self, columns: Mapping[str, pa.Array], rows: int, file: str) -> np.ndarray[Any, Any]:
-        """The position among the shares of each row's split."""
+    def numbers(
+        self, columns: Mapping[str, pa.Array], places: Collection[str | None], rows: int, file: str
+    ) -> np.ndarray[Any, Any]:
+        """The position among the shares of each row's split. The columns in `places` say only where a row lies."""
         parts = [pa.repeat(pa.scalar(b"", _BYTES), rows)]
         for name in sorted(columns):
-            if name in self._by if self._by else not _ROW_NUMBERS.fullmatch(name):
+            if name in self._by if self._by else not (name in places or _ROW_NUMBERS.fullmatch(name)):
                 if (cells := _as_bytes(columns[name])) is None and self._by:
                     raise InputError(f"{file}: split_by cannot use column {name!r}, of {columns[name].type}.")
                 parts += (
@@ -52,6 +55,7 @@ def _as_bytes(cells: pa.Array) -> pa.Array | None:
         return None
     texts = (values if "binary" in str(values.type) else values.cast(pa.large_string())).cast(_BYTES)
     texts = pc.replace_substring_regex(texts, r"^\s*(-?\d+)(?:\.0*|(\.\d*[1-9])0*)?\s*$", r"\1\2")
+    texts = pc.if_else(pc.is_in(texts, _TRUTHS), pc.ascii_lower(texts.view(pa.large_string())).view(_BYTES), texts)
     lists = pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), texts.fill_null(b""))
     joined = pc.binary_join(lists, pa.scalar(b",", _BYTES))
     gaps = pa.array([one.encode() for one in (*GAPS, "nan", "NaN")], _BYTES)

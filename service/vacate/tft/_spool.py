@@ -95,7 +95,7 @@ def spool(
         file.names |= dict.fromkeys(columns)
         ours = {} if lines is None else {LINE: lines}
         if splitter:
-            ours[SPLIT] = splitter.numbers(columns, len(read), file.path)
+            ours[SPLIT] = splitter.numbers(columns, {*constants, source.row_numbers}, len(read), file.path)
             file.divided.update(dict(enumerate(np.bincount(ours[SPLIT]).tolist())))
         columns = {name: cells for name, cells in columns.items() if keeps(name) or name in file.profiles}
         _profile(file, columns, len(read), lines)

@@ -19,7 +19,7 @@ _SAMPLE_LINES, _LONGEST_SAMPLE_LINE = 2000, 1 << 14
 # What editors and spreadsheets write. With DOS's and the old Mac's to choose from too, short files come out garbled.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", *(f"cp{number}" for number in range(1250, 1259))]
 _ENCODINGS += ["cp874", "cp932", "cp949", "big5", "euc-jp", "gb18030", "koi8-r"]
-_RIVAL_SHARE = 0.6  # of the best encoding's confidence
+_RIVAL_SHARES = {None: 0.6, "Windows-1252": 0.25}  # of the best one's confidence; less for by far the commonest
 
 
 class File(NamedTuple):
@@ -61,7 +61,9 @@ class Text:
             sample = b"".join(itertools.islice(lines, _SAMPLE_LINES))
         found = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
         best, *rivals = (
-            one["encoding"] or "utf-8" for one in found if one["confidence"] >= _RIVAL_SHARE * found[0]["confidence"]
+            one["encoding"] or "utf-8"
+            for one in found
+            if one["confidence"] >= found[0]["confidence"] * _RIVAL_SHARES.get(one["encoding"], _RIVAL_SHARES[None])
         )
         as_utf8 = sample.decode(errors="replace")
         # chardet takes UTF-8 with one stray byte for Windows-1252, and is as sure as of any file that really is.

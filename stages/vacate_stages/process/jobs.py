@@ -13,7 +13,7 @@ from ..inheritance import generators, placing, settings
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
-from . import writers
+from . import open_files
 
 
 class Jobs:
@@ -122,7 +122,7 @@ class Jobs:
 
     def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Sealed:
         if job.result_to != "spool":
-            pace = spool.Pace(job.limit_file, lambda: not writers.is_writing_in(job.output_dir))
+            pace = spool.Pace(job.limit_file, lambda: not open_files.is_writing_in(job.output_dir))
             spool.dump_all(produced, Path(job.result), pace if job.limit_file else None)
             return Sealed(job.result, job.result_to == "caller")
         spool.dump_all(produced, draft := Path(f"{job.result}-yielded"))

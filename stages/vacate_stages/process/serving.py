@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import inspect
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -14,7 +15,7 @@ from vacate_monitors import processes
 
 from ..limits import oom_detection
 from ..transport.failures import ReportedError
-from . import command, worker
+from . import command, jobs, worker
 
 PORT, HOST = "{port}", "127.0.0.1"
 _POLL_SECONDS, _ANSWER_SECONDS = 0.05, 10.0
@@ -49,7 +50,8 @@ class RunningServer:
                     return connection.getresponse().status == http.HTTPStatus.OK
             if self.port:  # not every client's error for a closed port is an OSError
                 socket.create_connection((HOST, self.port), _ANSWER_SECONDS).close()
-            return bool(ready(url_of(self.port)) if inspect.signature(ready).parameters else ready())
+            takes_url = any(one.default is one.empty for one in inspect.signature(ready).parameters.values())
+            return bool(jobs.run_to_the_end(ready(url_of(self.port)) if takes_url else ready()))
         return False
 
     def _watch(self) -> None:
@@ -71,9 +73,17 @@ class RunningServer:
             found = processes.find(self._process.pid)
         if self._process.returncode is not None or found is None or found.exiting:
             raise self._failure(self._process.wait())
+        deadline = time.monotonic() + _STOPPING_SECONDS  # the supervisor ends whatever is left after that
         self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # the supervisor ends whatever is left
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_STOPPING_SECONDS)
+        # A shell in front of the server passes no signal on.
+        left = [one for one in processes.descendants(os.getppid()) if one.pid > 1 and one.pid != os.getpid()]
+        for one in filter(processes.still_alive, left):
+            with contextlib.suppress(OSError):
+                os.kill(one.pid, signal.SIGTERM)
+        while any(map(processes.still_alive, left)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS / 10)
 
 
 def url_of(port: int | None) -> str | None:

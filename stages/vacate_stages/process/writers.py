@@ -4,31 +4,21 @@ import contextlib
 import os
 import re
 import resource
-import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
 
 from ..messages import OUTPUT_VARIABLE
-from . import restarts
+from . import open_files, restarts
 from .threads import QUIET_SECONDS
 
 PATIENCE_SECONDS = 10.0
 _DATA_LOADER = "pt_data_worker"  # PyTorch's forks, which have merely inherited our files
 _POLL_SECONDS = 0.02
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")  # they wait for our end
-
-
-def has_open_file(folder: str) -> bool:
-    """Whether this process has one open there for writing."""
-    return any(_is_within(path, folder) for path in _open_files("self", only_for_writing=True))
-
-
-def is_writing_in(folder: str) -> bool:
-    return os.access(folder, os.F_OK) and has_open_file(folder)
 
 
 def children(folder: str) -> list[Process]:
@@ -81,19 +71,8 @@ def _uses(pid: int, folder: str) -> bool:
             return False
         spellings = (folder, os.path.realpath(folder), os.path.relpath(folder, cwd), OUTPUT_VARIABLE, restarts.MODULE)
         is_named = re.search(rf"(?<![\w.-])({'|'.join(map(re.escape, spellings))})(?![\w.-])", arguments)
-        return bool(is_named) or any(_is_within(path, folder) for path in (cwd, *_open_files(pid)))
+        return bool(is_named) or any(open_files.is_within(path, folder) for path in (cwd, *open_files.of(pid)))
     return False
-
-
-def _open_files(pid: int | str, *, only_for_writing: bool = False) -> Iterator[str]:
-    for link in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
-        with contextlib.suppress(OSError):
-            if not only_for_writing or os.lstat(link).st_mode & stat.S_IWUSR:
-                yield os.readlink(link)
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{os.path.realpath(folder)}/")
 
 
 def _idle_pool_workers() -> set[int]:
