@@ -18,7 +18,7 @@ export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: bytecode demo test test-long lint test-frameworks test-flink test-tfx test-deploy bench soak campaign
-.PHONY: gpu-wheels test-gpu demo-simulated test-newest test-orchestrators test-image
+.PHONY: gpu-wheels test-gpu demo-simulated test-newest test-orchestrators test-image test-ray
 
 # On a machine with no GPU, TensorFlow would log that as an error.
 demo demo-simulated: export TF_CPP_MIN_LOG_LEVEL := 3
@@ -85,6 +85,10 @@ test-image: $(VENV)/ready
 	$(UV) venv -q --allow-existing --python $(BIN)/python $(VENV)-image
 	$(UV) pip install -q -p $(VENV)-image -c constraints.txt ".[tft,report]" "tensorflow[and-cuda]"
 	IMAGE_VENV=$(abspath $(VENV))-image $(BIN)/pytest $(PYTEST_FLAGS) tests/deploy/test_image.py
+
+# Ray asks cloud metadata addresses whatever its settings say, so it gets a network of its own.
+test-ray: bytecode
+	unshare -rn $(BIN)/pytest $(PYTEST_FLAGS) tests/cluster
 
 test-flink: $(VENV)/ready
 	mvn -q -B -f tests/flink/pom.xml dependency:copy-dependencies -DoutputDirectory=$(abspath $(VENV))/flink

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import textwrap
@@ -193,6 +194,12 @@ def notebook():
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel()
+
+
+def bring_loopback_up():
+    """In a network namespace of this process's own."""
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
 
 
 def get(url):

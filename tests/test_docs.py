@@ -27,21 +27,22 @@ PUBLIC = {
     "StageCrashedError StageError StageTimeoutError Status VacateError Verdict WorkspaceError "
     "checkpoint_dir command output_dir release reserve run server stage",
     "vacate.beam": "IsolatedFlatMap IsolatedMap IsolatedParDo IsolatedRunInference",
+    "vacate.ray": "isolate",
     "vacate.tft": "Transformed transform",
 }
 PUBLIC_BY_SOURCE = {"tfdata": ["Finding", "find_copies", "without_copies"], "tfx": ["isolate"]}
 PARAMETERS = {
-    "run": "node workspace resume max_workers on_event keep_going",
+    "run": "node workspace resume max_workers on_event keep_going executor",
     "reserve": "gpu_memory gpus",
     "Event": "kind stage message report index time done total label",
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
-    "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label",
+    "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label node",
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args "
     "fill types encoding storage_options skip_rows skip_footer split split_by output",
 }
 COMMANDS = {
     "run": "--workspace --resume --max-workers --keep-going --json --on-unreleased --release-timeout "
-    "--priority --queue-timeout",
+    "--priority --queue-timeout --executor",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
     "--env --name --gpu-ids --publish-to --priority --queue-timeout",
     "transform": "--output --publish-to --split --split-by --also --fill --types --columns --separator --encoding "
@@ -61,9 +62,11 @@ def blocks(page, language="python"):
     return [textwrap.dedent(block) for block in found]
 
 
-# The tutorial needs a real model, and runs in tests/frameworks.
+# The tutorial needs a real model, and runs in tests/frameworks. The page on Ray runs in tests/cluster.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page.stem != "tutorial"], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page) and page.stem not in ("tutorial", "ray")],
+    ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_and_prints(page):
     assert python("\n".join(blocks(page))).strip()
@@ -162,5 +165,5 @@ def test_the_public_surface_is_pinned_and_documented():
     names += [*vacate._options.StageOptions.__annotations__, *vacate.EventKind, *" ".join(COMMANDS.values()).split()]
     assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", MANUAL)] == []
     assert {path.stem for path in (ROOT / "service/vacate").iterdir() if path.name[0] != "_"} == {
-        *("beam", "py", "testing", "tfdata", "tft", "tfx")
+        *("beam", "py", "ray", "testing", "tfdata", "tft", "tfx")
     }

@@ -6,6 +6,7 @@ import typing as _typing
 # Nothing loads until it is used, since pytest imports this package for its plugin in every run.
 if _typing.TYPE_CHECKING:
     from . import beam as beam
+    from . import ray as ray
     from . import tfdata as tfdata
     from . import tft as tft
     from . import tfx as tfx
@@ -13,7 +14,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> _typing.Any:
-        if name in ("beam", "tfdata", "tft", "tfx"):
+        if name in ("beam", "ray", "tfdata", "tft", "tfx"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name == "__all__" or not name.startswith("_"):
             api = _importlib.import_module(f"{__name__}._api")
@@ -23,7 +24,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "beam", "tfdata", "tft", "tfx"]
+        return [*__getattr__("__all__"), "beam", "ray", "tfdata", "tft", "tfx"]
 
 
 def load_ipython_extension(shell: _typing.Any) -> None:

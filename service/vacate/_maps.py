@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 from ._core.maps import mapping
+from ._core.running import executors
 from ._core.spec import RunContext, StageSpec
 from ._display import notebook
 from ._nodes import BoundCall, Node
@@ -22,6 +23,10 @@ class _Settings(TypedDict, total=False):
     concurrency: int | None
 
 
+class _CallSettings(_Settings, total=False):
+    executor: Literal["local", "ray"] | None
+
+
 class StageMap(Generic[T]):
     """Like the built-in `map`, with `kwargs` given to every item. `concurrency` is the most workers at once."""
 
@@ -30,11 +35,11 @@ class StageMap(Generic[T]):
 
     @overload
     def __call__(
-        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **settings: Unpack[_Settings]
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **settings: Unpack[_CallSettings]
     ) -> list[T]: ...
     @overload
     def __call__(
-        self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_Settings]
+        self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_CallSettings]
     ) -> list[T | Exception]: ...
     def __call__(self, *iterables: Iterable[Any], **settings: Any) -> Any:
         """The items' values in order, once every worker is dead and its GPU memory is back."""
@@ -42,20 +47,22 @@ class StageMap(Generic[T]):
 
     @overload
     def with_report(
-        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **settings: Unpack[_Settings]
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **settings: Unpack[_CallSettings]
     ) -> Result[list[T]]: ...
     @overload
     def with_report(
-        self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_Settings]
+        self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_CallSettings]
     ) -> Result[list[T | Exception]]: ...
     def with_report(self, *iterables: Iterable[Any], **settings: Any) -> Result[Any]:
         """The same, with a report for each worker."""
+        executor = settings.pop("executor", None)
         kwargs, options = _checked(**settings)
         if any(isinstance(one, Node) for one in iterables):
             raise TypeError(f"a node has no items yet; give {self._spec.name}.map.bind(node) to vacate.run")
         check_iterables(self._spec, iterables)
         bars = notebook.Bars.if_shown()
         caller = RunContext(emit=bars.emitter(self._spec.name)) if bars else RunContext()
+        caller = dataclasses.replace(caller, executor=executors.named(executor))
         outcome = mapping.call(self._spec, iterables, kwargs, options, caller)
         return Result(outcome.result().value, [worker.report for worker in outcome.workers])
 
@@ -81,6 +88,8 @@ class StageMap(Generic[T]):
 def _checked(**given: Any) -> tuple[dict[str, Any], mapping.MapOptions]:
     kwargs, concurrency = given.pop("kwargs", None) or {}, given.pop("concurrency", None)
     return_exceptions = given.pop("return_exceptions", False)
+    if "executor" in given:
+        raise TypeError("a node runs where its graph does; give executor to vacate.run")
     for name in given:
         raise TypeError(
             f"map takes kwargs, concurrency and return_exceptions, not {name!r}. For an argument of the function, "

@@ -97,6 +97,7 @@ class Options:
     publish_to: str | None = None
     setup: Callable[[], object] | None = None
     priority: int = 0
+    has_own_gpus: bool = False  # `gpus` was given, so it holds whatever Ray has allotted
     queue_timeout: float | None = None
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
@@ -106,6 +107,7 @@ class Options:
             advice = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_CHECKS)}"
             raise TypeError(f"{option!r} is not a stage option; {advice}")
         checked: dict[str, Any] = {option: _CHECKS[option](option, value) for option, value in given.items()}
+        checked["has_own_gpus"] = self.has_own_gpus or "gpus" in given
         if "gpu_memory" in given:
             checked["learns_budget"] = _is_auto(given["gpu_memory"])
         options = dataclasses.replace(self, **checked)

@@ -72,6 +72,7 @@ class Report:
     gpu_budget_auto: bool = False
     gpu_budgets_outgrown: tuple[int, ...] = ()  # learned budgets that it passed, before it was given more
     label: str | None = None  # such as embed[train], if its graph has several nodes of this stage
+    node: str | None = None  # the machine of a Ray cluster that it ran on
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data, with ``"format": 1``."""

@@ -3,12 +3,9 @@
 It answers each line on stdin with a line of JSON. Each call lasts until its worker is dead.
 """
 
-import fcntl
 import json
 import os
 import shutil
-import socket
-import struct
 import sys
 import time
 
@@ -66,11 +63,12 @@ def with_pebble(preload):
     return lambda function, *arguments: pebble.concurrent.process(context=context)(function)(*arguments).result(), None
 
 
-def start_ray():
+def start_ray(gpus=0):
     # Ray asks cloud metadata addresses whatever its settings say. It has a network of its own with only
     # loopback, which is brought up here, and its API server and accelerator detection are off.
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH22x", b"lo", 1))
+    from support import bring_loopback_up
+
+    bring_loopback_up()
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
 
@@ -78,6 +76,7 @@ def start_ray():
     ray._private.accelerators.get_all_accelerator_resource_names = set
     ray.init(
         num_cpus=2,
+        num_gpus=gpus,
         include_dashboard=False,
         log_to_driver=False,
         object_store_memory=3 << 30,

@@ -179,6 +179,21 @@ def overlap():
         show(f"A CPU map that feeds a GPU map: {kind}", job(kind, program=program)[0])
 
 
+def on_ray():
+    if "ray" not in PEERS:
+        return
+    program, times = [*OWN_NETWORK, "env", "HF_HUB_OFFLINE=1", os.environ["MODEL_PYTHON"], HERE / "on_ray.py"], {}
+    for _, way in itertools.product(range(3), ("vacate", "an actor pool")):
+        times.setdefault(way, []).append(job("real_model", way, program=program)[0])
+    show("120 shards through all-MiniLM-L6-v2 on Ray", times)
+    for count in (10_000, 100_000):
+        seconds, memory = job("trivial_map", count, program=program)[0]
+        print(
+            f"  the driver, for each of {count:7,} items: {seconds * 1000:.2f} ms of CPU, {memory:.0f} bytes",
+            flush=True,
+        )
+
+
 def coordinator():
     print("\nThe coordinator, for each node of a chain")
     costs = [job("chain", length)[0] for length in (1_000, 10_000)]
@@ -293,7 +308,7 @@ def faults():
 
 SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
 SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing]
-SECTIONS += [real_model, overlap, trivial_map, round_trips, give_way, budgets, faults]
+SECTIONS += [real_model, overlap, on_ray, trivial_map, round_trips, give_way, budgets, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .._core.running import executors
 from .._display.text import plain
 from .._graph.graph import Graph
 from .._nodes import Node
@@ -40,6 +41,7 @@ def command(
     ] = None,
     priority: Annotated[int | None, typer.Option(help="For every stage: a higher one goes first.")] = None,
     queue_timeout: Annotated[float | None, typer.Option(help="For every stage: seconds to wait for a GPU.")] = None,
+    executor: Annotated[str, typer.Option(metavar="local|ray", help="Where the stages run.")] = "local",
 ) -> None:
     """Run the pipeline in FILE: a node, a list or dict of nodes, or a function that returns one."""
     given: dict[str, Any] = {"on_unreleased": on_unreleased, "release_timeout": release_timeout}
@@ -47,10 +49,11 @@ def command(
     options = {name: value for name, value in given.items() if value is not None}
     try:
         Options().changed(options)
+        executors.check_name(executor)
     except ValueError as error:
         stop(str(error))
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-        ran = running.watch(_load(target, options), workspace, resume, max_workers, keep_going)
+        ran = running.watch(_load(target, options), workspace, resume, max_workers, keep_going, executor=executor)
     if as_json:
         print(json.dumps({"format": FORMAT, "reports": [report.to_dict() for report in ran.reports]}))
     elif ran.reports:

@@ -67,6 +67,7 @@ def watch(
     max_workers: int | None = None,
     keep_going: bool = False,
     users_file: str = "",
+    executor: str | None = None,
 ) -> Ran:
     """With `users_file`, a worker's traceback is shown only if it leads through that file."""
     terminal.show_events_not_logs()
@@ -76,7 +77,7 @@ def watch(
     try:
         with contextlib.closing(progress):
             value = coordinator.run_graph(
-                graph, workspace, resume, max_workers, progress.show, keep_going, journals.append
+                graph, workspace, resume, max_workers, progress.show, keep_going, journals.append, executor
             ).value
     except KeyboardInterrupt:
         say("vacate: interrupted")

@@ -16,6 +16,7 @@ from .._leases.records import MapProgress
 from .._options import Options
 from .._report import Kind
 from .cancel import Cancel
+from .running.executors import Executor
 
 if TYPE_CHECKING:
     from .worker_exit import WorkerExit
@@ -45,6 +46,7 @@ class StageSpec:
     repeatable: bool = (
         True  # False if it uses up its input, so that a passed budget cannot be cured by running it again
     )
+    one_to_a_gpu: bool = False  # for a map: on a cluster, no two of its workers are to share a device
     label: str | None = None  # in a graph, tells apart the nodes of one stage
 
     @property
@@ -72,3 +74,4 @@ class RunContext:
     inherited: Inherited | None = None  # from the user's thread, if the call is made in another
     progress: Callable[[], MapProgress | None] = lambda: None  # for `vacate status`
     listener: Callable[[], Listener | None] = lambda: None  # makes one for each worker's output
+    executor: Executor | None = None  # None: its workers are on this machine

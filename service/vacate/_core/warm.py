@@ -25,6 +25,7 @@ from . import direct, request
 from .cancel import Cancel, Level, NotStarted
 from .gate import Outcome, summary
 from .running.loaded_worker import LoadedWorker
+from .running.worker_run import WorkerRun
 from .spec import RunContext, StageSpec
 from .worker_exit import WorkerExit
 
@@ -142,7 +143,7 @@ def _call(
             worker.job(written, context.inherited, output_dir, own_output=True),
             lambda ended: not has_served_its_turn(ended) and loop.again(ended),
         )
-        if answer is not None and loop.worker:
+        if answer is not None and isinstance(loop.worker, WorkerRun):
             return _early(worker, answer, loop.worker.report_so_far(output_dir, began))
         if loop.exits and has_served_its_turn(loop.exits[-1]):
             worker.close(entry.note_end)

@@ -25,10 +25,12 @@ class WorkerExit:
     timeline: dict[str, Any] | None = None
     while_idle: bool = False  # the worker died or left between jobs, so any that was sent to it has not run
     outgrown: Outgrown | None = None  # the learned budget that it failed by
+    lost: bool = False  # with its node, so that it has no verdict and nothing that it made may be used
 
 
 def worst_of(endings: Sequence[WorkerExit], earlier: str = "") -> WorkerExit:
     """The last one, with the worst verdict and the highest peaks of all. `earlier` introduces another's evidence."""
+    endings = [one for one in endings[:-1] if not one.lost] + [endings[-1]]
     last, reports = endings[-1], [one.report for one in endings]
     if len(endings) == 1:
         return last
@@ -52,6 +54,7 @@ def worst_of(endings: Sequence[WorkerExit], earlier: str = "") -> WorkerExit:
         evidence=judgement.sentence,
         devices=tuple(dict.fromkeys(uuid for one in reports for uuid in one.devices)),
         gpu_held_bytes=judgement.held,
+        node=", ".join(sorted({one.node for one in reports if one.node})) or None,
         gpu_peak_bytes=highest("gpu_peak_bytes"),
         host_peak_bytes=highest("host_peak_bytes"),
         killed_processes=tuple(stray for one in endings if not one.outgrown for stray in one.report.killed_processes),

@@ -13,7 +13,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from vacate_monitors import drivers
 from vacate_stages import reach
@@ -21,7 +21,7 @@ from vacate_stages import reach
 from .._core.cancel import Cancel, Level
 from .._core.gate import Outcome
 from .._core.maps.streams import UpstreamFailed
-from .._core.running import diagnosis, preloads
+from .._core.running import diagnosis, executors, preloads
 from .._core.spec import RunContext
 from .._display import notebook
 from .._errors import StageError, VacateError
@@ -37,6 +37,7 @@ from .tasks import Task, Tasks
 
 K = TypeVar("K")
 T = TypeVar("T")
+ExecutorName = Literal["local", "ray"] | None
 
 _LAST_EVENTS = {Status.WITHHELD: EventKind.WITHHELD, Status.FAILED: EventKind.FAILED, Status.SKIPPED: EventKind.SKIPPED}
 _STAGES_TO_WARM_UP = 20
@@ -51,6 +52,7 @@ def run(
     on_event: Callable[[Event], object] | None = ...,
     *,
     keep_going: bool = ...,
+    executor: ExecutorName = ...,
 ) -> Result[T]: ...
 @overload
 def run(
@@ -61,6 +63,7 @@ def run(
     on_event: Callable[[Event], object] | None = ...,
     *,
     keep_going: bool = ...,
+    executor: ExecutorName = ...,
 ) -> Result[list[T]]: ...
 @overload
 def run(
@@ -71,6 +74,7 @@ def run(
     on_event: Callable[[Event], object] | None = ...,
     *,
     keep_going: bool = ...,
+    executor: ExecutorName = ...,
 ) -> Result[dict[K, T]]: ...
 @overload
 def run(
@@ -81,6 +85,7 @@ def run(
     on_event: Callable[[Event], object] | None = ...,
     *,
     keep_going: bool = ...,
+    executor: ExecutorName = ...,
 ) -> Result[Any]: ...
 def run(
     node: Any,
@@ -90,17 +95,18 @@ def run(
     on_event: Callable[[Event], object] | None = None,
     *,
     keep_going: bool = False,
+    executor: ExecutorName = None,
 ) -> Result[Any]:
     """Run a node, or a list or dict of nodes, with all that they depend on.
 
     The result's value has the shape of `node`. After a failure, running stages finish, the rest
     are skipped, and the first failure is raised. With `keep_going`, only what depends on a failure
-    is skipped. With `resume`, stored results are reused.
+    is skipped. With `resume`, stored results are reused. With `executor="ray"`, the stages run on a Ray cluster.
     """
     max_workers = None if max_workers is None else positive_count("max_workers", max_workers, ", or None")
     if on_event is not None and not callable(on_event):
         raise TypeError(f"on_event must be a function that takes an Event, not {on_event!r}")
-    return run_graph(Graph(node), workspace, resume, max_workers, on_event, keep_going)
+    return run_graph(Graph(node), workspace, resume, max_workers, on_event, keep_going, executor=executor)
 
 
 def run_graph(
@@ -111,17 +117,21 @@ def run_graph(
     on_event: Callable[[Event], object] | None,
     keep_going: bool,
     on_begin: Callable[[Journal], object] = lambda journal: None,
+    executor: str | None = None,
 ) -> Result[Any]:
+    cluster, place = executors.named(executor), Workspace(workspace)
+    if cluster:
+        cluster.check_shared(place.root)
     finals = sorted({graph.steps[final].name for final in graph.finals})
-    journal = Journal(place := Workspace(workspace), finals)
+    journal = Journal(place, finals)
     on_begin(journal)
     with (
         contextlib.closing(Run(place, journal.folder)) as claims,
-        contextlib.closing(Tasks(graph, claims, resume, keep_going, drivers.system())) as tasks,
+        contextlib.closing(Tasks(graph, claims, resume, keep_going, drivers.system(), cluster)) as tasks,
     ):
-        most = max_workers or max(4, len(os.sched_getaffinity(0)))
+        most = max_workers or max(4, cluster.slots() if cluster else len(os.sched_getaffinity(0)))
         coordinator = _Coordinator(graph, journal, tasks, most, on_event, keep_going)
-        if not resume:
+        if not (resume or cluster):
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
         while True:
@@ -249,7 +259,11 @@ class _Coordinator:
 
         output = self._console.output_of(step.call.spec, task.attempt)
         try:
-            outcome = task.work(RunContext(self._tasks.driver, self._cancel, emit, listener=output.listener))
+            outcome = task.work(
+                RunContext(
+                    self._tasks.driver, self._cancel, emit, listener=output.listener, executor=self._tasks.executor
+                )
+            )
         except BaseException as error:
             refusal = (
                 diagnosis.of_refusal(step.call.spec, error)

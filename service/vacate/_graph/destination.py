@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vacate_monitors import drivers, processes
+from vacate_monitors.baseline import DeviceBaseline
 from vacate_stages.messages import VALUE_FILE, Sealed
 
 from .._core import reservation
@@ -72,7 +73,7 @@ def reuse(spec: StageSpec, manifest: Manifest, destination: WorkspaceDestination
 def verified_again(spec: StageSpec, stored: WorkerExit, context: RunContext) -> WorkerExit:
     """If the stored worker left baselines, its memory is waited for now."""
     report = dataclasses.replace(stored.report, status=Status.REUSED, error=None, seconds=Seconds())
-    if not (baselines := stored.baselines):
+    if not (baselines := stored.baselines) or (report.node and not _are_here(baselines, context.driver)):
         return dataclasses.replace(stored, report=report)
     began, siblings = time.monotonic(), Siblings(None, reservation.enclosing(spec.options))
     verification, notice = Verification.restore(context.driver, baselines, siblings), Notice(spec.who, context.emit)
@@ -94,6 +95,10 @@ def can_be_judged(stored: WorkerExit, options: Options, driver: drivers.Driver) 
         return True
     if not (baselines := stored.baselines):
         return stored.judgement.clear
+    return _are_here(baselines, driver)
+
+
+def _are_here(baselines: Sequence[DeviceBaseline], driver: drivers.Driver) -> bool:
     inventory = driver.inventory()
     broken = inventory.problem or any(device.problem for device in inventory.devices)
     here = {device.uuid for device in inventory.devices}

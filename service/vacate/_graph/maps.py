@@ -201,10 +201,16 @@ class _RememberedResults(Results):
         self.place(index, number, location)
         self._note_origin(index, self.folder, index)
         self.computed = True
-        if key := self._unfinished.pop(index):
+        if key := self._unfinished[index]:
             self.log.add(
                 items.Line(key, items.state_of(f"{self.folder}/files/{index}"), index, *location, number, worker)
             )
+
+    def take_back(self, index: int) -> None:
+        self._note_origin(index, self.folder, index)  # a second time undoes the first
+
+    def forget(self, index: int) -> None:
+        self._unfinished.pop(index, None)
 
     def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
         baselines = [] if ending.judgement.clear else ending.baselines

@@ -21,6 +21,7 @@ from .._core.maps import mapping
 from .._core.maps.streams import Reader, Stream
 from .._core.request import Call, Request, all_libraries
 from .._core.running import retry_loop
+from .._core.running.executors import Executor
 from .._core.spec import RunContext, StageSpec
 from .._errors import StageError
 from .._events import ALSO_AN_EVENT, log
@@ -46,7 +47,10 @@ class Task:
 
 
 class Tasks:
-    def __init__(self, graph: Graph, run: Run, resume: bool, keep_going: bool, driver: drivers.Driver) -> None:
+    def __init__(
+        self, graph: Graph, run: Run, resume: bool, keep_going: bool, driver: drivers.Driver, executor: Executor | None
+    ) -> None:
+        self.executor = executor
         self.published: dict[Node[Any], Outcome] = {}
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
         self._inheritance = Inheritance(graph)
@@ -59,7 +63,9 @@ class Tasks:
         self._shelved, self._keep_going = {manifest.attempt for manifest in manifests}, keep_going
         self._scratch = Scratch()  # arguments can hold credentials, so they stay out of the workspace
         self._scratch.guard()
-        self._constants = Constants(graph.shared, self._scratch.path / "constants")
+        self._constants = Constants(
+            {} if executor else graph.shared, self._scratch.path / "constants"
+        )  # no node sees those
 
     def close(self) -> None:
         self._inheritance.close()
@@ -160,7 +166,8 @@ class Tasks:
         return Task(request.folder.name, note, work)
 
     def _open_stream(self, step: Step, folder: Path, limit_file: Path | None = None) -> Stream | None:
-        if any(overlap.may_read_early(self._graph, consumer, step) for consumer in step.consumers):
+        # A network file system need not show another node's writes before their file is closed.
+        if not self.executor and any(overlap.may_read_early(self._graph, one, step) for one in step.consumers):
             self.streams[step] = Stream(folder, limit_file)
         return self.streams.get(step)
 

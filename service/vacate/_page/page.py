@@ -89,7 +89,13 @@ def _rows(entry: Entry) -> Iterator[list[str]]:
         report = one.report
         items = None if report.calls is None else f"{report.calls:,} item{'s' * (report.calls != 1)}."
         left_out = len(workers) - _MOST_WORKER_ROWS if one is entry else 0
-        notes = [items, report.evidence, report.error, f"{left_out:,} of its workers are not listed." * (left_out > 0)]
+        notes = [
+            items,
+            report.node and f"On {report.node}.",
+            report.evidence,
+            report.error,
+            f"{left_out:,} of its workers are not listed." * (left_out > 0),
+        ]
         yield [*summary_of(report), _suggestion(one), "\n".join(filter(None, notes))]
 
 

@@ -78,8 +78,10 @@ class ItemQueue:
         with self._for_workers:
             return self._waiting.popleft() if self._waiting and (not in_hand or self._waiting[0].small) else None
 
-    def put_back(self, items: collections.deque[Item]) -> None:
+    def put_back(self, items: collections.deque[Item], finished: int = 0) -> None:
+        """So many of them had counted as `finished`."""
         with self._for_workers:
+            self.finished -= finished
             self._waiting.extendleft(reversed(items))
             self._for_workers.notify_all()
 

@@ -85,6 +85,7 @@ class Run:
         """`place` tells this map from others that share the `streams`."""
         self._streams, self._place = streams, place
         streams.claim(first.generators, place)
+        spec = dataclasses.replace(spec, one_to_a_gpu=options.concurrency is None)
         self._spec, self._first, self._results, self._outer = spec, first, results, context
         self._gate, self._cancel = Gate(spec.options, destination), Cancel(context.cancel)
         self._gate.files_elsewhere = results.recalled_files
@@ -209,7 +210,7 @@ class Run:
 
     def _together(self) -> WorkerExit:
         """The map as one stage, from its first worker's wait to its last one's verdict."""
-        endings, files = self._workers.endings, self._first.output_dir
+        endings, files = sorted(self._workers.endings, key=lambda one: not one.lost), self._first.output_dir
         nothing = Report(
             stage=self._spec.name, status=Status.SUCCEEDED, verdict=Verdict.NO_GPU, evidence=_NO_WORKER.sentence
         )
@@ -254,6 +255,8 @@ def _side_by_side(spec: StageSpec, iterables: Sequence[Iterable[Any]]) -> Iterat
 
 def _one_for_each_gpu(spec: StageSpec, context: RunContext) -> int:
     with contextlib.suppress(VacateError):  # the first worker meets it again, and reports it
+        if context.executor:
+            return context.executor.workers_for(spec)
         choice = devices.choose(context.driver, spec.who, spec.options, spec.options.environment())
         return max(1, len({device.memory_id for device in choice.devices}) // max(1, spec.options.gpus))
     return 1

@@ -92,5 +92,11 @@ class Results:
     def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
         self.place(index, number, location)
 
+    def take_back(self, index: int) -> None:
+        """The item was done, and will be done again."""
+
+    def forget(self, index: int) -> None:
+        """The item will not be done again."""
+
     def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
         """If it is `spoiled`, it failed in a way that puts all its items in doubt."""

@@ -17,8 +17,8 @@ from ..cancel import Level, NotStarted
 from ..gate import Gate, summary
 from ..request import Request
 from ..running import diagnosis
+from ..running.executors import Run
 from ..running.retry_loop import RetryLoop, was_cancelled
-from ..running.worker_run import WorkerRun
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit
 from .item_queue import Item, ItemQueue
@@ -107,6 +107,8 @@ class _Seat:
         self._loop = RetryLoop(workers.spec, workers.gate, context)
         self._in_hand: collections.deque[Item] = collections.deque()
         self._kept: Item | None = None  # it has passed a learned budget, so no other worker should take it
+        # What its worker has finished, if that may have to be done again because its node is lost.
+        self._unverified: list[Item] | None = [] if context.executor and workers.spec.options.retries else None
         self._spool: int | None = None
         self._number, self._lease = 0, ""  # of its worker
 
@@ -149,7 +151,7 @@ class _Seat:
             self._all.running.discard(self._place)
             self._all.leases.discard(self._lease)
 
-    def _serve(self, worker: WorkerRun) -> None:
+    def _serve(self, worker: Run) -> None:
         workers = self._all
         workers.context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
         with workers.lock:
@@ -168,7 +170,7 @@ class _Seat:
         except BaseException as error:
             self._stop_for(error)
 
-    def _give_items(self, worker: WorkerRun, spool: str) -> None:
+    def _give_items(self, worker: Run, spool: str) -> None:
         workers, in_hand, request = self._all, self._in_hand, self._request
         files, checkpoints, ends = request.output_dir, request.checkpoint_dir, not workers.goes_on
 
@@ -209,6 +211,8 @@ class _Seat:
         workers, loop, in_hand = self._all, self._loop, self._in_hand
         self._leave()
         workers.endings.append(ended)
+        if ended.lost:
+            return self._go_on_elsewhere(ended)
         if was_cancelled(ended):
             workers.stop(ended.error)
         if self._kept:  # it was never sent
@@ -232,7 +236,31 @@ class _Seat:
             workers.spec = dataclasses.replace(loop.spec, item=None, outgrown=())
         workers.items.put_back(in_hand)
         in_hand.clear()
+        while self._unverified:
+            self._forget(self._unverified.pop())
         return True
+
+    def _go_on_elsewhere(self, ended: WorkerExit) -> bool:
+        workers, done = self._all, self._unverified or []
+        workers.results.worker_ended(self._number, ended, spoiled=True)
+        if not self._loop.again(ended):
+            workers.stop(ended.error)
+            return False
+        items = collections.deque([*done, *self._in_hand, *filter(None, [self._kept])])
+        for item in done:
+            workers.results.take_back(item.index)
+        for item in items:
+            shutil.rmtree(self._request.output_dir / str(item.index), ignore_errors=True)
+        workers.items.put_back(items, finished=len(done))
+        done.clear()
+        self._in_hand.clear()
+        self._kept = self._spool = None  # the lost worker may still be writing to its spool
+        return True
+
+    def _forget(self, item: Item) -> None:
+        self._all.results.forget(item.index)
+        if isinstance(item.request, str):
+            values.remove(Path(item.request))
 
     def _is_tried_again(self, item: Item, ended: WorkerExit) -> bool:
         """Decide what becomes of the item that a worker ended with. Each item has retries of its own."""
@@ -253,12 +281,14 @@ class _Seat:
         return True
 
     def _finish(self, item: Item, answer: Sealed | BaseException, seconds: float | None) -> None:
-        if isinstance(item.request, str):
-            values.remove(Path(item.request))
         if isinstance(answer, Sealed):
             assert answer.location and self._spool is not None
             self._all.results.item_done(item.index, self._number, self._spool, answer.location)
         else:
             self._all.fail_item(item.index, answer)
+        if self._unverified is not None and isinstance(answer, Sealed):
+            self._unverified.append(item)
+        else:
+            self._forget(item)
         if isinstance(answer, Sealed) or self._all.goes_on:
             self._all.items.finish(seconds)

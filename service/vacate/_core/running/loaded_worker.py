@@ -22,6 +22,7 @@ from ..randomness import Loan
 from ..request import Call, Request
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit
+from .executors import Run
 from .retry_loop import RetryLoop
 from .worker_run import WorkerRun
 
@@ -92,7 +93,7 @@ class LoadedWorker:
                 dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries()))
             )
 
-        def work(worker: WorkerRun) -> Sealed | BaseException | None:
+        def work(worker: Run) -> Sealed | BaseException | None:
             if loading:
                 loaded = self.submit(worker, LendingJob(loading.pop(), {}), loan)
                 if loaded is not None:
@@ -129,7 +130,7 @@ class LoadedWorker:
         )
         return LendingJob(job, written.pickler.generators)
 
-    def submit(self, worker: WorkerRun, given: LendingJob, loan: Loan) -> Sealed | BaseException | None:
+    def submit(self, worker: Run, given: LendingJob, loan: Loan) -> Sealed | BaseException | None:
         starts = loan.lend({**self._generators, **given.generators})
         return worker.submit(given.job._replace(inherited=given.job.inherited._replace(generators=starts)), loan)
 

@@ -13,6 +13,7 @@ from ..._errors import MemoryLimitError, StageCancelledError, StageCrashedError,
 from ..._events import ALSO_AN_EVENT, EventKind, log
 from ..._leases import history
 from ..._report import Report, Status
+from ..admission.allotment import within_allotment
 from ..cancel import Level, NotStarted
 from ..gate import Destination, Gate, Outcome
 from ..randomness import Loan
@@ -20,6 +21,7 @@ from ..request import Request
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit, worst_of
 from . import diagnosis
+from .executors import Run
 from .worker_run import WorkerRun
 
 T = TypeVar("T")
@@ -33,7 +35,7 @@ def run_once(
     """One call. It never raises for the stage's sake: its failure is in the outcome."""
     loop = RetryLoop(spec, Gate(spec.options, destination), context)
 
-    def work(worker: WorkerRun) -> object:
+    def work(worker: Run) -> object:
         job = request.as_only_job()
         if context.goes_on and loan:  # it does not start again, so neither do its random numbers
             inherited = job.inherited.shifted(len(loop.exits))
@@ -57,7 +59,7 @@ class RetryLoop:
     def __init__(self, spec: StageSpec, gate: Gate, context: RunContext) -> None:
         self.spec, self.gate, self.context = spec, gate, context
         self.retries = spec.options.retries
-        self.worker: WorkerRun | None = None
+        self.worker: Run | None = None
         self.exits: list[WorkerExit] = []
         self.refusal: BaseException | None = None  # why the last worker could not start
         self._dead_workers = 0
@@ -65,7 +67,7 @@ class RetryLoop:
     def run(
         self,
         prepare: Callable[[], Request | None],
-        work: Callable[[WorkerRun], T | None],
+        work: Callable[[Run], T | None],
         again: Callable[[WorkerExit], bool] | None = None,
     ) -> T | None:
         """Give `work` one worker after another. If it has an answer, that is returned, and its worker stays.
@@ -85,9 +87,12 @@ class RetryLoop:
                 break
         return None
 
-    def _start(self, request: Request | None) -> WorkerRun | None:
+    def _start(self, request: Request | None) -> Run | None:
         try:
-            self.worker = WorkerRun.open(self.spec, request, self.context) if request else None
+            if request and (executor := self.context.executor):
+                self.worker = executor.open(self.spec, request, self.context)
+            elif request:
+                self.worker = WorkerRun.open(within_allotment(self.spec), request, self.context)
         except NotStarted:
             pass
         except (VacateError, OSError) as cause:
@@ -115,7 +120,8 @@ class RetryLoop:
     def again(self, ended: WorkerExit) -> bool:
         """Whether this exit calls for another worker. If so, `spec` and `retries` are made ready for that."""
         cancel, goes_on = self.context.cancel, self.context.goes_on
-        if not self.gate.lets_through(ended.judgement) or cancel.level >= max(cancel.heeds, Level.SKIP):
+        is_in_the_way = not (ended.lost or self.gate.lets_through(ended.judgement))
+        if is_in_the_way or cancel.level >= max(cancel.heeds, Level.SKIP):
             return False
         if was_cancelled(ended):
             return False

@@ -1,0 +1,72 @@
+"""What travels between the driver and a node. Neither relies on the other's folders, apart from a graph's workspace."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vacate_monitors.baseline import DeviceBaseline
+from vacate_stages.messages import Job, Sealed
+from vacate_stages.transport import failures, pickling, values
+
+from ..._leases.records import MapProgress
+from ..cancel import Level
+from ..worker_exit import WorkerExit
+
+
+class Order(NamedTuple):
+    job: Job
+    item: int | None
+    files: dict[str, bytes]  # those of a large request, by what follows its own name
+    spool_size: int | None  # if the driver is to get a copy of what the job adds to its spool
+
+
+class Word(NamedTuple):
+    """The driver's side of one exchange."""
+
+    orders: list[Order]
+    closes: bool
+    level: Level
+    progress: MapProgress | None
+    patience: float  # how long to wait for a reply
+
+
+class Reply(NamedTuple):
+    """To the opening, an order or the closing."""
+
+    value: Sealed | WorkerExit | None = None
+    error: bytes | None = None  # packed
+    seconds: float = 0.0
+    spooled: bytes = b""
+    has_files: bool = False
+
+
+class News(NamedTuple):
+    """The node's side of one exchange."""
+
+    replies: list[Reply]
+    calls: list[tuple[str, tuple[Any, ...]]]  # for the context's `emit`, and the methods of its listener
+    is_over: bool
+    must_give_way: bool
+    has_measured: bool
+    baselines: list[DeviceBaseline]  # as they were at the start
+    node: str
+
+
+def pack_error(error: BaseException | None) -> bytes | None:
+    """Ray's own pickling would lose its cause, and the identity of a script's class."""
+    if error is None:
+        return None
+    pickling.ResultPickler(file := io.BytesIO()).dump(failures.WithCauses(error))
+    return file.getvalue()
+
+
+def unpack_error(packed: bytes) -> BaseException:
+    error: BaseException = pickle.loads(packed)
+    return error
+
+
+def files_of(request: bytes | str) -> dict[str, bytes]:
+    if isinstance(request, bytes):
+        return {}
+    return {str(path).removeprefix(request): path.read_bytes() for path in values.files_of(Path(request))}
