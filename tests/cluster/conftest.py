@@ -28,7 +28,7 @@ class Nodes:
         own = {"VACATE_RUNTIME_DIR": f"{self._folder}/node-{len(self.rigs)}/runtime", "PYTHONPATH": path}
         settings = {"num_cpus": 2, "num_gpus": gpus, "memory": 4 << 30, "object_store_memory": 100 << 20}
         if not self._nodes:
-            settings |= {"temp_dir": f"{self._folder}/ray", "include_dashboard": False}
+            settings |= {"include_dashboard": False}
             settings |= {"_system_config": {"health_check_period_ms": 1000, "prestart_worker_first_driver": False}}
         with mock.patch.dict(os.environ, rig.env() | own):
             self._nodes.append(self.cluster.add_node(node_ip_address="127.0.0.1", **settings))
@@ -66,6 +66,7 @@ def started():
     ray._private.node.Node.start_api_server = lambda *_, **__: None
     ray._private.accelerators.get_all_accelerator_resource_names = set
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
+        os.environ["RAY_TMPDIR"] = folder
         nodes = Nodes(stack, folder)
         nodes.add(), nodes.add()
         ray.init(nodes.cluster.address, _node_ip_address="127.0.0.1")

@@ -161,28 +161,27 @@ def test_ctrl_c_or_the_drivers_death_ends_the_stages_on_every_node(nodes, tmp_pa
     assert not any(map(alive, workers)) and nodes.used() == 0
 
 
-@pytest.mark.parametrize("retries", [0, 1])
-def test_a_lost_node_is_a_crash_and_its_unverified_items_run_again_elsewhere(nodes, tmp_path, retries):
-    def item(number):
-        hold("1GiB")
-        if number == 3 and not (tmp_path / "gate.arrived").exists():
-            Gate(tmp_path).pass_through()
-        return number, os.environ["SIMGPU_DIR"]
+def test_a_lost_node_is_a_crash_and_its_unverified_items_run_again_elsewhere(nodes, tmp_path):
+    def item(number, gate):
+        worker = hold("1GiB")
+        if number == 3 and not gate.arrived:
+            gate.pass_through(worker)
+        return number, worker
 
-    node, rig = vacate.stage(item, gpus=2, retries=retries).map.bind(range(5)), nodes.add(gpus=2)
-    run = in_background(vacate.run, node, resume=True, executor="ray")
-    Gate(tmp_path).news()
+    doomed, gates = nodes.add(gpus=4), [Gate(tmp_path, name) for name in "ab"]
+    maps = [vacate.stage(item, gpus=2, retries=at).map.bind(range(5), [gates[at]] * 5, concurrency=1) for at in (0, 1)]
+    once, retried = (in_background(vacate.run, one, resume=True, executor="ray") for one in maps)
+    lost_workers = {gate.news() for gate in gates}
     spare = nodes.add(gpus=2)
     try:
-        assert (
-            len(ray.get(ray.remote(num_gpus=2)(lambda: vacate.stage(abs).with_report(1).report.devices).remote())) == 2
-        )
-        nodes.kill(rig)
-        if not retries:
-            assert isinstance(run.exception(), vacate.StageCrashedError) and "was lost" in str(run.exception())
-            run = in_background(vacate.run, node, resume=True, executor="ray")
-        assert run.result().value == [(number, spare.env()["SIMGPU_DIR"]) for number in range(5)]
-        assert run.result().report.verdict == "released"
-        assert vacate.run(node, resume=True).report.status == "reused"
+        inside = ray.remote(num_gpus=2)(lambda: vacate.stage(abs).with_report(1).report.devices)
+        assert len(ray.get(inside.remote())) == 2
+        nodes.kill(doomed)
+        assert isinstance(once.exception(), vacate.StageCrashedError) and "was lost" in str(once.exception())
+        for result in (retried.result(), vacate.run(maps[0], resume=True, executor="ray")):
+            numbers, workers = zip(*result.value, strict=True)
+            assert numbers == (0, 1, 2, 3, 4) and lost_workers.isdisjoint(workers)
+            assert result.report.verdict == "released"
+        assert vacate.run(maps[1], resume=True).report.status == "reused"
     finally:
         nodes.kill(spare)
