@@ -162,14 +162,17 @@ def test_ctrl_c_or_the_drivers_death_ends_the_stages_on_every_node(nodes, tmp_pa
 
 
 def test_a_lost_node_is_a_crash_and_its_unverified_items_run_again_elsewhere(nodes, tmp_path):
-    def item(number, gate):
-        worker = hold("1GiB")
+    def item(number):  # an argument that named the gate's folder would keep resume from reusing anything
+        worker, gate = hold("1GiB"), Gate(*os.path.split(os.environ["GATE"]))
         if number == 3 and not gate.arrived:
             gate.pass_through(worker)
         return number, worker
 
     doomed, gates = nodes.add(gpus=4), [Gate(tmp_path, name) for name in "ab"]
-    maps = [vacate.stage(item, gpus=2, retries=at).map.bind(range(5), [gates[at]] * 5, concurrency=1) for at in (0, 1)]
+    stages = [
+        vacate.stage(item, gpus=2, retries=at, env={"GATE": f"{tmp_path}/{name}"}) for at, name in enumerate("ab")
+    ]
+    maps = [one.map.bind(range(5), concurrency=1) for one in stages]
     once, retried = (in_background(vacate.run, one, resume=True, executor="ray") for one in maps)
     lost_workers = {gate.news() for gate in gates}
     spare = nodes.add(gpus=2)
