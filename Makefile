@@ -39,7 +39,7 @@ test: bytecode
 	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" $(addprefix --ignore ,$(LONG_TESTS))
 
 test-long: bytecode
-	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -k "not in_frameworks" $(LONG_TESTS)
+	$(BIN)/pytest $(PYTEST_FLAGS) --timeout 600 -n 3 --dist loadgroup -k "not in_frameworks" $(LONG_TESTS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -24,8 +24,8 @@ class Nodes:
 
     def add(self, gpus=1):
         rig = self._stack.enter_context(simgpu.Rig(gpus=gpus))
-        path = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests/simgpu")])
-        own = {"VACATE_RUNTIME_DIR": f"{self._folder}/node-{len(self.rigs)}/runtime", "PYTHONPATH": path}
+        path = os.pathsep.join([str(ROOT / one) for one in ("service", "stages", "monitors", "tests", "tests/simgpu")])
+        own = {"VACATE_RUNTIME_DIR": self.runtime_folder(len(self.rigs)), "PYTHONPATH": path}
         settings = {"num_cpus": 2, "num_gpus": gpus, "memory": 4 << 30, "object_store_memory": 100 << 20}
         if not self._nodes:
             settings |= {"include_dashboard": False}
@@ -41,6 +41,9 @@ class Nodes:
     def set(self, **knobs):
         for rig in self.rigs:
             rig.set(**knobs)
+
+    def runtime_folder(self, at):
+        return f"{self._folder}/node-{at}/runtime"
 
     def count_released(self):
         """None while any node has a lease."""

@@ -49,6 +49,10 @@ def model_class():
         def scale(self, number):
             return number * self.factor, os.getpid()
 
+        @staticmethod
+        def count(end):
+            yield from range(end)
+
         def __call__(self, batch):
             yield {"scaled": batch["id"] * self.factor, "worker": [os.getpid()] * len(batch["id"])}
 
@@ -61,6 +65,7 @@ def test_a_class_loads_once_for_each_actor_and_is_verified_at_its_end(nodes):
     actor = ray.remote(num_gpus=1)(model_class()).remote(3)
     (first, worker), second = ray.get([actor.scale.remote(1), actor.scale.remote(2)])
     assert (first, second) == (3, (6, worker)) and nodes.used() > 2 * GiB
+    assert list(map(ray.get, actor.count.remote(2))) == [0, 1]
     del actor
     wait_for(lambda: nodes.count_released() == before + 1)
 

@@ -1,11 +1,14 @@
 """With executor="ray", maps and graphs run on a cluster's nodes, and keep the promise there."""
 
 import functools
+import logging
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +110,37 @@ def test_a_module_that_the_nodes_lack_is_named_with_the_way_to_send_it(nodes, mo
 
     with pytest.raises(Exception, match=r"(?s)private_helper.*working_dir"):
         vacate.stage(private_helper.double).map([1], executor="ray")
+
+
+def test_a_node_whose_copy_of_a_module_is_out_of_date_is_refused(nodes, monkeypatch):
+    write("edited/jobs.py", "def work(): return 'new'")  # the nodes find tests/jobs.py
+    monkeypatch.syspath_prepend(os.path.abspath("edited"))
+    monkeypatch.delitem(sys.modules, "jobs", raising=False)
+
+    def use():
+        import jobs
+
+        return jobs.work()
+
+    with pytest.raises(vacate.StageError, match=r"module 'jobs' on .* differs from the driver's"):
+        vacate.run(vacate.stage(use).bind(), executor="ray")
+
+
+def test_a_map_does_not_wait_for_a_busy_node_and_is_like_a_local_one(nodes, program, gate, caplog):
+    def read(name):
+        logging.getLogger("mine").warning("reading")
+        warnings.warn("careful", stacklevel=1)
+        return Path(name).read_text()
+
+    env = nodes.rigs[1].env() | {"VACATE_RUNTIME_DIR": nodes.runtime_folder(1)}
+    code = f"import pickle, vacate\nwith vacate.reserve(): pickle.loads({pickle.dumps(gate)}).pass_through()"
+    colleague = program(code, env=os.environ | env)
+    gate.news()
+    with pytest.warns(UserWarning, match="careful"):
+        assert vacate.stage(read).map([write("in.txt", "x")] * 4, executor="ray") == ["x"] * 4
+    assert caplog.messages.count("reading") == 4
+    gate.open()
+    assert colleague.wait() == 0
 
 
 def test_with_no_shared_folder_a_map_works_and_a_graph_says_so(nodes, tmp_path):

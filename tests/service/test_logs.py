@@ -40,6 +40,7 @@ def test_a_crash_keeps_all_that_was_printed_and_says_where():
     assert "There are logs of 'print', 'crash'" in cli("logs", "--stage", "crush").stderr
     assert cli("report").returncode == 0
     assert re.search(r"(?s)last lines of crash.*&lt;b&gt;python", Path("vacate-report.html").read_text())
+    assert Path("vacate-report.html").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_maps_log_says_which_item_each_line_belongs_to(capfd):

@@ -303,3 +303,9 @@ def test_tools_see_the_functions_signature_and_annotations():
     assert inspect.signature(stage) == inspect.signature(embed) and stage.__doc__ == embed.__doc__
     assert inspect.getfullargspec(stage) == inspect.getfullargspec(embed)
     assert typing.get_type_hints(stage) == typing.get_type_hints(stage.__call__) == typing.get_type_hints(embed)
+
+
+def test_a_warning_from_a_nested_stage_reaches_the_outermost_caller():
+    inner = vacate.stage(lambda: warnings.warn("from deep inside", stacklevel=1))
+    with pytest.warns(UserWarning, match="from deep inside"):
+        vacate.stage(inner.with_report)()

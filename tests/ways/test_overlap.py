@@ -1,6 +1,7 @@
 """A map reads a CPU stage's values as they come, and never anything that a GPU stage has not been cleared of."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -128,13 +129,20 @@ def test_a_reader_that_fails_does_not_hold_up_the_producer():
     assert {one.stage: one.status for one in caught.value.reports} == {"abs": "succeeded", "len": "failed"}
 
 
-def test_a_path_is_handed_on_only_once_its_file_is_closed():
+@pytest.mark.parametrize("writer", ["itself", "itself, elsewhere", "a child"])
+def test_a_path_is_handed_on_only_once_its_file_is_closed(writer):
+    count = MOST_AHEAD + 5
+
     @vacate.stage(gpus=0)
     def write():
-        with (path := vacate.output_dir() / "rows").open("w") as file:
-            for number in range(MOST_AHEAD + 5):
-                file.write("x")
+        path = (Path.cwd() if "elsewhere" in writer else vacate.output_dir()) / "rows"
+        with path.open("wb") as file:
+            child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) if writer == "a child" else None
+            file.close() if child else None
+            for number in range(count):
+                (child.stdin if child else file).write(b"x")
                 yield path, number
+        child.communicate() if child else None
 
     sizes = vacate.run(vacate.stage(lambda pair: pair[0].stat().st_size).map.bind(write.bind())).value
-    assert set(sizes) == {MOST_AHEAD + 5}
+    assert set(sizes) == {count}

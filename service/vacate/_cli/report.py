@@ -7,6 +7,7 @@ import typer
 
 from .._display.text import plain
 from .._errors import WorkspaceError
+from .._report import Status
 from .._store import journal, logs
 from .._store.workspace import Workspace
 from .terminal import stop
@@ -26,6 +27,9 @@ def command(
             stop(f"no stage of run {folder.name} has ended yet. Try again later, or name another run.")
         from .._page import page
 
+        if any(entry.report.status is Status.FAILED for entry in entries):  # it then quotes logs, which are private
+            output.touch(0o600)
+            output.chmod(0o600)
         output.write_text(page.render(folder.name, entries, damaged, logs.by_attempt(place)), encoding="utf-8")
     except ModuleNotFoundError as error:
         stop(f"the report needs {error.name}; install vacate with its 'report' extra.")

@@ -50,15 +50,18 @@ def _show(status: dict[str, Any]) -> None:
         if gpu["problem"] and not status["problem"]:
             print(f"  {plain(gpu['problem'])}.")
         if gpu["leases"]:
-            rows = ([*_request(one), format_size(one["use_bytes"]), _state(one)] for one in gpu["leases"])
+            rows = (
+                [*_request(one), format_size(one["use_bytes"]), ", ".join(filter(None, [one["state"], _progress(one)]))]
+                for one in gpu["leases"]
+            )
             terminal.print_table((*_HEADINGS, "use", "state"), rows)
         print(*lines_on_others(gpu), "", sep="\n")
     if status["queue"] == []:
         print("Nobody is waiting.")
     elif status["queue"]:
         print(f"{len(status['queue'])} waiting:")
-        rows = ([*_request(one), str(one["gpus"])] for one in status["queue"])
-        terminal.print_table((*_HEADINGS, "GPUs"), rows)
+        rows = ([*_request(one), str(one["gpus"]), _progress(one)] for one in status["queue"])
+        terminal.print_table((*_HEADINGS, "GPUs", "done"), rows)
     if counts := [f"{count} {verdict}" for verdict, count in (status["verdicts"] or {}).items() if count]:
         print(f"Stages so far: {', '.join(counts)}.")
     for one in (one for one in status["recent"] if one["verdict"] != "released"):
@@ -73,12 +76,12 @@ def _request(one: dict[str, Any]) -> list[str]:
     return [one["id"][:8], one["stage"], owner, str(one["priority"]), format_seconds(one["seconds"]), budget]
 
 
-def _state(lease: dict[str, Any]) -> str:
+def _progress(lease: dict[str, Any]) -> str:
     if not (progress := lease["progress"]):
-        return str(lease["state"])
+        return ""
     total = "" if progress["total"] is None else f" of {progress['total']:,}"
     left = "" if progress["seconds_left"] is None else f", {format_seconds(progress['seconds_left'])} left"
-    return f"{lease['state']}, {progress['done']:,}{total} items{left}"
+    return f"{progress['done']:,}{total} items{left}"
 
 
 def lines_on_others(gpu: dict[str, Any]) -> Iterator[str]:

@@ -57,7 +57,8 @@ class LogWriter:
                 start, end = (
                     os.pread(self._file.fd, *part) for part in ((START_BYTES, 0), (END_BYTES, self._size - END_BYTES))
                 )
-                left_out = self._left_out + self._size - START_BYTES - END_BYTES - _GAP_BYTES * bool(self._left_out)
+                end = end.partition(b"\n")[2]
+                left_out = self._left_out + self._size - START_BYTES - len(end) - _GAP_BYTES * bool(self._left_out)
                 self._replace(start + _GAP % left_out + end)
                 self._left_out = left_out
 

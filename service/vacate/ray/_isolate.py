@@ -24,7 +24,8 @@ def _like(original: Callable[..., Any], call: Callable[..., Any]) -> Callable[..
         return call(*args, **kwargs)
 
     def yielding(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from call(*args, **kwargs)
+        for value in call(*args, **kwargs):  # noqa: UP028 - Ray uses `send`, which a sequence lacks
+            yield value
 
     yields = inspect.isgeneratorfunction(original) or inspect.isasyncgenfunction(original)
     wrapper: Any = functools.wraps(original, updated=())(yielding if yields else returning)
@@ -47,14 +48,13 @@ def _class_for(made: Stage[..., Any], original: type) -> type:
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return (self._handle if name == "__call__" else getattr(self._handle, name))(*args, **kwargs)
 
-        return call
+        method: Any = _like(getattr(original, name), call)
+        if not inspect.isfunction(inspect.getattr_static(original, name)):  # a static or a class method has no self
+            method.__signature__ = inspect.signature(lambda self, *args, **kwargs: None)
+        return method  # type: ignore[no-any-return]
 
-    methods = {
-        name: _like(method, forward(name))
-        for name, method in inspect.getmembers(original, inspect.isfunction)
-        if (name == "__call__" or not name.startswith("_"))
-        and not isinstance(inspect.getattr_static(original, name), staticmethod)
-    }
+    members = inspect.getmembers(original, lambda one: inspect.isfunction(one) or inspect.ismethod(one))
+    methods = {name: forward(name) for name, _ in members if name == "__call__" or not name.startswith("_")}
     # Ray calls the first when an actor ends in good order, and Ray Data then drops its instance.
     ends = {"__ray_shutdown__": end, "__del__": end}
     return type(original.__name__, (), {**methods, **ends, "__init__": start, "__doc__": original.__doc__})

@@ -13,13 +13,16 @@ from ..inheritance import generators, placing, settings
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
-from . import open_files
 
 
 class Jobs:
     """What a worker keeps from one job to the next."""
 
-    def __init__(self, after_loading: Callable[[], None]) -> None:
+    def __init__(
+        self, after_loading: Callable[[], None], watch_writing: Callable[[Job], Callable[[], bool]] | None = None
+    ) -> None:
+        """`watch_writing` gives a function that says whether a job's files are complete so far."""
+        self._watch_writing = watch_writing
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of functions that came by value
         self._after_loading, self._pid = after_loading, os.getpid()
         self.history: list[Job] = []  # the one whose value is kept, if there is one, and the current one
@@ -122,8 +125,8 @@ class Jobs:
 
     def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Sealed:
         if job.result_to != "spool":
-            pace = spool.Pace(job.limit_file, lambda: not open_files.is_writing_in(job.output_dir))
-            spool.dump_all(produced, Path(job.result), pace if job.limit_file else None)
+            watch = self._watch_writing if job.limit_file else None
+            spool.dump_all(produced, Path(job.result), spool.Pace(job.limit_file, watch(job)) if watch else None)
             return Sealed(job.result, job.result_to == "caller")
         spool.dump_all(produced, draft := Path(f"{job.result}-yielded"))
         try:

@@ -40,7 +40,7 @@ from ..messages import (
 from ..preload import importing, libraries
 from ..reads import noting
 from ..transport import displays, failures, logs, output, values, warning_relay
-from . import counting, covering, debugging, finishing, open_files, reaper, tagging, threads, writers
+from . import counting, covering, debugging, finishing, reaper, tagging, threads, writers
 from .channel import Channel, readable
 from .growth import Growth
 from .jobs import Jobs
@@ -113,7 +113,7 @@ class _Worker:
         self.must_leave = False
         self.last_callbacks: list[Callable[[], None]] = []
         # Logging is set up again after imports, in place of any handlers that they have added.
-        self._jobs = Jobs(after_loading=lambda: logs.forward(start.logging, channel))
+        self._jobs = Jobs(lambda: logs.forward(start.logging, channel), writers.watch)
         self._growth, self._warmth = Growth(), start.keep_warm and Warmth(start.keep_warm)
         self._tag = tagging.tag_this_process(start.token)
         channel.send(Accepted())
@@ -227,7 +227,7 @@ class _Worker:
         # Only a worker's end closes files, and waits for threads and children.
         if os.access(job.output_dir, os.F_OK):
             at_work = bool(
-                threads.at_work() or open_files.is_writing_in(job.output_dir) or writers.children(job.output_dir)
+                threads.at_work() or writers.has_open_file(job.output_dir) or writers.children(job.output_dir)
             )
         else:
             at_work = bool(threads.at_work()) and any(map(self._jobs.mentions, ("output_dir", OUTPUT_VARIABLE)))

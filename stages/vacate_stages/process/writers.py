@@ -4,21 +4,40 @@ import contextlib
 import os
 import re
 import resource
+import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
 
-from ..messages import OUTPUT_VARIABLE
-from . import open_files, restarts
+from ..messages import OUTPUT_VARIABLE, Job
+from . import restarts
 from .threads import QUIET_SECONDS
 
 PATIENCE_SECONDS = 10.0
 _DATA_LOADER = "pt_data_worker"  # PyTorch's forks, which have merely inherited our files
 _POLL_SECONDS = 0.02
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")  # they wait for our end
+
+
+def has_open_file(folder: str) -> bool:
+    """Whether this process has one open there for writing."""
+    return any(_is_within(path, folder) for path in _open_files("self", only_for_writing=True))
+
+
+def watch(job: Job) -> Callable[[], bool]:
+    """Gives a function that says whether the job has closed all that it has written, and has no child at work there."""
+    before = set(_open_files("self", only_for_writing=True))
+
+    def is_complete() -> bool:
+        opened = set(_open_files("self", only_for_writing=True)) - before
+        if any(os.path.isfile(path) and not path.startswith(os.path.realpath(job.result)) for path in opened):
+            return False
+        return not (_has_had_children() and children(job.output_dir))
+
+    return is_complete
 
 
 def children(folder: str) -> list[Process]:
@@ -71,7 +90,7 @@ def _uses(pid: int, folder: str) -> bool:
             return False
         spellings = (folder, os.path.realpath(folder), os.path.relpath(folder, cwd), OUTPUT_VARIABLE, restarts.MODULE)
         is_named = re.search(rf"(?<![\w.-])({'|'.join(map(re.escape, spellings))})(?![\w.-])", arguments)
-        return bool(is_named) or any(open_files.is_within(path, folder) for path in (cwd, *open_files.of(pid)))
+        return bool(is_named) or any(_is_within(path, folder) for path in (cwd, *_open_files(pid)))
     return False
 
 
@@ -82,3 +101,14 @@ def _idle_pool_workers() -> set[int]:
         one._args for one in list(finalizers.values()) if getattr(one._callback, "__name__", "") == "_terminate_pool"
     )
     return {worker.pid for _, _, _, workers, *_, tasks in pools if not tasks for worker in workers}
+
+
+def _open_files(pid: int | str, *, only_for_writing: bool = False) -> Iterator[str]:
+    for link in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
+        with contextlib.suppress(OSError):
+            if not only_for_writing or os.lstat(link).st_mode & stat.S_IWUSR:
+                yield os.readlink(link)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{os.path.realpath(folder)}/")

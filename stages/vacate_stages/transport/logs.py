@@ -2,10 +2,13 @@
 
 import contextlib
 import logging
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..messages import Log
-from ..process.channel import Channel
+
+
+class Sender(Protocol):
+    def send(self, message: Any, /) -> bool: ...
 
 
 class _Setting(NamedTuple):
@@ -26,7 +29,7 @@ def snapshot() -> Snapshot:
     return logging.root.manager.disable, settings
 
 
-def forward(callers: Snapshot, channel: Channel) -> None:
+def forward(callers: Snapshot, channel: Sender) -> None:
     disabled, settings = callers
     logging.disable(disabled)
     for name, setting in settings.items():
@@ -58,7 +61,7 @@ def text_of(message: Log) -> str:
 
 
 class _Forwarder(logging.Handler):
-    def __init__(self, logger: str, channel: Channel) -> None:
+    def __init__(self, logger: str, channel: Sender) -> None:
         super().__init__()
         self._logger, self._channel = logger, channel
 

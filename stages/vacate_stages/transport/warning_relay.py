@@ -96,9 +96,10 @@ def deliver(warned: Warned) -> None:
     with contextlib.suppress(Exception):
         category = type(message := pickle.loads(warned.pickled or b""))
     place = warned.filename, warned.line
+    module = warned.module or warned.filename.removesuffix(".py")  # Python drops one whose module is None
     with contextlib.suppress(Exception):
         try:
-            warnings.warn_explicit(message, category, *place, warned.module, _registries.setdefault(place[0], {}))
+            warnings.warn_explicit(message, category, *place, module, _registries.setdefault(place[0], {}))
         except Exception:  # the stage's own filter has let it pass, or the category takes more than a text
             warnings.showwarning(message, category, *place)
 

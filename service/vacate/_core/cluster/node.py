@@ -17,8 +17,8 @@ from typing import Any
 import ray
 
 from vacate_monitors.baseline import DeviceBaseline
-from vacate_stages.messages import VALUE_FILE, Job, Sealed
-from vacate_stages.transport import values
+from vacate_stages.messages import VALUE_FILE, Job, Log, Sealed, Warned
+from vacate_stages.transport import logs, values, warning_relay
 
 from ..._events import EventKind
 from ..._leases.records import MapProgress
@@ -28,14 +28,15 @@ from ..cancel import Cancel
 from ..request import Request
 from ..running.worker_run import WorkerRun
 from ..spec import RunContext, StageSpec
-from .parcels import News, Order, Reply, Word, pack_error
+from . import sources
+from .parcels import Caller, News, Order, Reply, Word, pack_error
 
 _IDLE_SECONDS = 0.05
 _GATHERING_SECONDS = 0.1  # so that a stage that prints much does not keep the driver busy
 
 
 class _Forwarder:
-    """Stands for the driver's listener."""
+    """Stands for the driver's listener, and for its handlers of log records and warnings."""
 
     def __init__(self, note: Callable[..., None]) -> None:
         self._note = note
@@ -46,6 +47,10 @@ class _Forwarder:
     def note(self, text: str, item: int | None) -> None:
         self._note("note", text, item)
 
+    def send(self, message: Log | Warned, /) -> bool:
+        self._note("deliver", message)
+        return True
+
     def flush(self) -> None: ...
 
     def close(self) -> None: ...
@@ -54,14 +59,14 @@ class _Forwarder:
 class NodeSide:
     """The lifecycle runs on a thread, so that the driver's word to stop is heard at any time."""
 
-    def __init__(self, spec: StageSpec, first: Request, cwd: str | None) -> None:
+    def __init__(self, spec: StageSpec, first: Request, caller: Caller) -> None:
         self._name = f"{socket.gethostname()} ({ray.get_runtime_context().get_node_id()[:8]})"
-        self._spec, self._first, self._cwd = within_allotment(spec), first, cwd
+        self._spec, self._first, self._caller = within_allotment(spec), first, caller
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None closes
         self._changed = threading.Condition()
         self._replies: list[Reply] = []
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
-        self._cancel = Cancel()
+        self._cancel, self._is_optional = Cancel(), False
         self._progress: MapProgress | None = None
         self._state = False, False, False  # is over, must give way, has measured
         self._baselines: list[DeviceBaseline] = []
@@ -70,7 +75,7 @@ class NodeSide:
 
     def exchange(self, word: Word) -> News:
         self._cancel.raise_to(word.level)
-        self._progress = word.progress
+        self._progress, self._is_optional = word.progress, word.optional
         for order in (*word.orders, *[None] * word.closes):
             self._orders.put(order)
         with self._changed:
@@ -113,15 +118,20 @@ class NodeSide:
         self._reply(last)
 
     def _open(self, scratch: Path) -> WorkerRun:
-        if self._cwd and os.path.isdir(self._cwd):  # so that a graph's relative paths mean what they do to its keys
-            sys.path[:] = map(os.path.abspath, sys.path)
-            os.chdir(self._cwd)
+        caller, forwarder = self._caller, _Forwarder(self._note)
+        sys.path[:] = map(os.path.abspath, sys.path)
+        sources.check(caller.sources, self._spec.who, self._name)
+        if os.path.isdir(caller.cwd):  # so that relative paths mean what they do to the driver
+            os.chdir(caller.cwd)
+        logs.forward(caller.logging, forwarder)
+        warning_relay.Forwarder(forwarder.send).apply(caller.warning_filters)
         first = dataclasses.replace(self._first, folder=scratch) if self._first.temporary else self._first
         context = RunContext(
             cancel=self._cancel,
             emit=self._emit,
             progress=lambda: self._progress,
-            listener=lambda: _Forwarder(self._note),
+            listener=lambda: forwarder,
+            optional=lambda: self._is_optional,
         )
         return WorkerRun.open(self._spec, first, context)
 
@@ -158,7 +168,7 @@ class NodeSide:
         for ending, content in order.files.items():
             (scratch / f"request{ending}").write_bytes(content)
         job = job._replace(request=str(scratch / "request")) if order.files else job
-        if self._first.temporary:
+        if self._first.temporary and not self._first.folder.is_dir():
             job = job._replace(checkpoint_dir=f"{scratch}/checkpoints/{order.item}")
         if order.spool_size is None:
             return job

@@ -2,16 +2,26 @@
 
 import io
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_stages.messages import Job, Sealed
-from vacate_stages.transport import failures, pickling, values
+from vacate_stages.transport import failures, logs, pickling, values, warning_relay
 
 from ..._leases.records import MapProgress
 from ..cancel import Level
 from ..worker_exit import WorkerExit
+
+
+class Caller(NamedTuple):
+    """What a node takes over from the driver."""
+
+    cwd: str
+    sources: Mapping[str, str]
+    logging: logs.Snapshot
+    warning_filters: warning_relay.Filters
 
 
 class Order(NamedTuple):
@@ -26,6 +36,7 @@ class Word(NamedTuple):
 
     orders: list[Order]
     closes: bool
+    optional: bool  # as in a RunContext
     level: Level
     progress: MapProgress | None
     patience: float  # how long to wait for a reply
@@ -45,7 +56,7 @@ class News(NamedTuple):
     """The node's side of one exchange."""
 
     replies: list[Reply]
-    calls: list[tuple[str, tuple[Any, ...]]]  # for the context's `emit`, and the methods of its listener
+    calls: list[tuple[str, tuple[Any, ...]]]  # for the context's `emit`, its listener's methods, and `deliver`
     is_over: bool
     must_give_way: bool
     has_measured: bool

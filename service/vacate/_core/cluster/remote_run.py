@@ -13,8 +13,8 @@ import ray
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement, Verdict
-from vacate_stages.messages import Job, Sealed
-from vacate_stages.transport import exceptions
+from vacate_stages.messages import Job, Log, Sealed
+from vacate_stages.transport import exceptions, logs, warning_relay
 from vacate_stages.transport.output import CallersStream
 
 from ..._errors import StageCrashedError, StageError, StageTimeoutError
@@ -25,9 +25,9 @@ from ..randomness import Loan
 from ..request import Request
 from ..spec import RunContext, StageSpec
 from ..worker_exit import WorkerExit
-from . import parcels
+from . import parcels, sources
 from .node import NodeSide
-from .parcels import News, Order, Reply, Word
+from .parcels import Caller, News, Order, Reply, Word
 
 _POLL_SECONDS, _SECONDS_BETWEEN_CHECKS = 1.0, 5.0
 _MODULES_ADVICE = (
@@ -44,7 +44,11 @@ class RemoteRun:
         # The actor opens nothing of the user's. That is in the jobs, which only the worker opens.
         bare = dataclasses.replace(spec.with_options(setup=None, publish_to=None), function=len, code=())
         first = dataclasses.replace(first, call=b"", keep_open=(), generators={})
-        self._actor = _Actor.options(**resources).remote(bare, first, None if first.temporary else os.getcwd())
+        disabled, loggers = logs.snapshot()
+        users_loggers = {name: one for name, one in loggers.items() if name.partition(".")[0] != "ray"}
+        code = sources.of_code([spec.function, spec.options.setup])
+        caller = Caller(os.getcwd(), code, (disabled, users_loggers), warning_relay.snapshot())
+        self._actor = _Actor.options(**resources).remote(bare, first, caller)
         self._news = News([], [], False, False, False, [], "an unknown node")
         self._baselines: list[DeviceBaseline] = []
         self._unsent: list[Order] = []
@@ -62,6 +66,10 @@ class RemoteRun:
         run = cls(spec, first, context, resources())
         try:
             run._wait_for_a_node(resources)
+            while not (run._replies or run._loss):  # it may have to queue on its node too
+                context.on_queued()
+                context.cancel.check()
+                run._exchange(_POLL_SECONDS / 4)
             if (reply := run._next_reply()) and reply.error:
                 raise parcels.unpack_error(reply.error)
         except BaseException:
@@ -176,7 +184,8 @@ class RemoteRun:
         return self._replies.popleft() if self._replies else None
 
     def _exchange(self, patience: float, *, closes: bool = False) -> None:
-        word = Word(self._unsent, closes, self._context.cancel.level, self._context.progress(), patience)
+        context = self._context
+        word = Word(self._unsent, closes, context.optional(), context.cancel.level, context.progress(), patience)
         self._unsent, self._heard_at = [], time.monotonic()
         if news := self._ask(self._actor.exchange, word):
             self._news, self._baselines = news, self._baselines or news.baselines
@@ -184,6 +193,8 @@ class RemoteRun:
             for method, args in news.calls:
                 if method == "emit":
                     self._context.emit(*args)
+                elif method == "deliver":
+                    logs.deliver(args[0]) if isinstance(args[0], Log) else warning_relay.deliver(args[0])
                 elif self._listener:
                     getattr(self._listener, method)(*args)
                 elif method == "hear":
