@@ -1,6 +1,7 @@
 """Find the names that a cell needs from its notebook: those that it may read before it has set them."""
 
 import ast
+import copy
 import re
 import symtable
 from collections.abc import Iterable
@@ -82,7 +83,7 @@ class _Needs:
         return bound | {one.id for one in names if isinstance(one.ctx, ast.Store)}
 
     def _read(self, node: ast.AST, bound: set[str]) -> None:
-        table = symtable.symtable(ast.unparse(node), "<cell>", "exec")
+        table = symtable.symtable(ast.unparse(_AsGenerators().visit(copy.deepcopy(node))), "<cell>", "exec")
         names = {one.get_name() for one in table.get_symbols() if one.is_referenced()} | _in_texts(node)
         changed = [one.target for one in ast.walk(node) if isinstance(one, ast.AugAssign)]
         changed += [target for one in ast.walk(node) if isinstance(one, ast.Delete) for target in one.targets]  # type: ignore[misc]
@@ -95,6 +96,16 @@ class _Needs:
         while called := names & self._waiting.keys():
             names = names.union(*map(self._waiting.pop, called))
         self.now |= names - bound - ({node.name} if isinstance(node, ast.ClassDef) else set())
+
+
+class _AsGenerators(ast.NodeTransformer):
+    """From Python 3.12 on, the symbol table gives other comprehensions no scope of their own."""
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node, ast.DictComp):
+            return ast.GeneratorExp(ast.Tuple([node.key, node.value]), node.generators)
+        return ast.GeneratorExp(node.elt, node.generators) if isinstance(node, ast.ListComp | ast.SetComp) else node
 
 
 def _globals_within(table: symtable.SymbolTable) -> set[str]:

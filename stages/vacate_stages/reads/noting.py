@@ -58,6 +58,7 @@ class Noter:
         }
         if env is None and not _RUNS_THE_STAGES_CODE.search(" ".join(sys.orig_argv)):  # no key covers its sources
             self._handlers["exec"] = self._on_exec
+        bystanders.is_users_code({}, os.sep)  # its first call reads variables, so that must come before the hooks
         sys.addaudithook(self._hear)
         self._watch_variables()
 
