@@ -101,7 +101,7 @@ test-deploy: $(VENV)/ready
 
 bench: $(VENV)/ready $(VENV)-frameworks/ready
 	$(UV) pip install -q -p $(VENV) --compile-bytecode -c constraints.txt --group bench
-	$(UV) pip install -q -p $(VENV)-frameworks --compile-bytecode -c constraints.txt apache-beam ray
+	$(UV) pip install -q -p $(VENV)-frameworks --compile-bytecode -c constraints.txt apache-beam pebble ray
 	MODEL_PYTHON=$(abspath $(VENV))-frameworks/bin/python \
 		$(BIN)/python tests/simgpu/simgpu.py run -- $(BIN)/python tests/benchmarks/run.py $(ONLY)
 
@@ -134,5 +134,5 @@ $(VENV)-newest/ready: $(VENV)/ready
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
 	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest \
-		sentence-transformers "transformers[serving]" datasets gin-config keras lightning mlflow-skinny optuna pandas wandb
+		sentence-transformers "transformers[serving]" datasets python-dotenv gin-config keras lightning mlflow-skinny optuna pandas wandb
 	touch $@

@@ -11,7 +11,6 @@ from .samples import CudaUse
 _EXITING = 0x4  # PF_EXITING
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _GPU_LIBRARY = re.compile(rb"/lib(cuda\.so|nvidia-e?glcore)")  # not NVML's library, which makes no context
-_UNIFIED_MEMORY = re.compile(rb"(?m)^(\w+)-(\w+) .*/dev/nvidia-uvm$")
 _DEVICE_FILE = re.compile(rb"/dev/(nvidia(\d|-uvm)|dxg)")
 
 
@@ -129,8 +128,8 @@ def cuda_use(pid: int) -> CudaUse | None:
         return CudaUse(context=True)
     if not _GPU_LIBRARY.search(maps):
         return None
-    lines = b"\n".join(line for line in maps.splitlines() if line.endswith(b"uvm"))
-    sizes = [int(end, 16) - int(start, 16) for start, end in _UNIFIED_MEMORY.findall(lines)]
+    lines = (before.rpartition(b"\n")[2] for before in maps.split(b"/dev/nvidia-uvm\n")[:-1])
+    sizes = [int(end, 16) - int(start, 16) for start, end in (line.split()[0].split(b"-") for line in lines)]
     return CudaUse(bool(sizes), sum(sizes))
 
 

@@ -63,6 +63,22 @@ class Encoder:
         return encode(shard)
 
 
+def second_call(way):
+    import vacate
+
+    def load():
+        from transformers import AutoModel
+
+        AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+
+    listed = ["torch", "transformers.models.auto.modeling_auto", "transformers.models.bert.modeling_bert"]
+    stage = vacate.stage(load, preload=None if way == "vacate" else listed)
+    stage()
+    began = time.perf_counter()
+    stage()
+    return time.perf_counter() - began
+
+
 def trivial_map(way, count):
     """Seconds, the caller's peak RAM, and the most files that there were at once."""
     import vacate

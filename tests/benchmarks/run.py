@@ -25,9 +25,9 @@ PEERS = ["spawn", "forkserver", "loky", "pebble", "ray"]
 
 
 @contextlib.contextmanager
-def peer(name, *preload, **env):
+def peer(name, *preload, python=sys.executable, **env):
     """A running peers.py, as a function that gives it a task and waits for the answer."""
-    command = [*OWN_NETWORK * (name == "ray"), sys.executable, HERE / "peers.py", name, *preload]
+    command = [*OWN_NETWORK * (name == "ray"), python, HERE / "peers.py", name, *preload]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=os.environ | env, text=True, **pipes) as process:
         family = set()
@@ -74,10 +74,10 @@ def touch_free_memory():
     return len(b"x" * (6 << 30))
 
 
-def interleaved(task, names, rounds, count, pause, preload=()):
+def interleaved(task, names, rounds, count, pause, preload=(), **how):
     times = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
-        peers = {name: stack.enter_context(peer(name, *preload)) for name in names}
+        peers = {name: stack.enter_context(peer(name, *preload, **how)) for name in names}
         for ask in peers.values():
             ask(task)
         for _ in range(rounds):
@@ -96,6 +96,19 @@ def warm():
     show(
         "TensorFlow and Transform, one op, 0.2 s apart", interleaved("one_op", ["vacate", *PEERS], 3, 10, 0.2, HEAVY)[0]
     )
+
+
+def warm_torch():
+    names, python = ["vacate", "spawn", "forkserver", "pebble"], os.environ["MODEL_PYTHON"]
+    show("PyTorch, one op, 0.2 s apart", interleaved("one_torch_op", names, 3, 10, 0.2, ["torch"], python=python)[0])
+
+
+def second_call():
+    program, times = ["env", "HF_HUB_OFFLINE=1", os.environ["MODEL_PYTHON"], HERE / "loading_once.py"], {}
+    job("real_model", "loop", program=program[2:])  # downloads it
+    for _, way in itertools.product(range(3), ("vacate", "with a list")):
+        times.setdefault(way, []).append(job("second_call", way, program=program)[0])
+    show("A second call that loads a transformers model", times)
 
 
 def back_to_back():
@@ -306,7 +319,7 @@ def faults():
         print(f"{text:38}" + "".join(f"{survives(name, task):12}" for name in ["vacate", *PEERS]), flush=True)
 
 
-SECTIONS = [floors, warm, back_to_back, empty, cold, hand_on, publish, monitoring]
+SECTIONS = [floors, warm, warm_torch, second_call, back_to_back, empty, cold, hand_on, publish, monitoring]
 SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing]
 SECTIONS += [real_model, overlap, on_ray, trivial_map, round_trips, give_way, budgets, faults]
 

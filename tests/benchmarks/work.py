@@ -25,6 +25,13 @@ def one_op():
     return os.getpid()
 
 
+def one_torch_op():
+    import torch
+
+    assert (torch.ones(1) + 1).shape == (1,)
+    return os.getpid()
+
+
 def produce():
     import numpy as np
 

@@ -40,6 +40,39 @@ def test_a_real_server_labels_and_two_ranks_learn_from_that_and_then_all_is_reus
     assert [one["status"] for one in run()] == ["reused"] * 3
 
 
+def test_the_slow_part_of_transformers_is_imported_before_a_stage_starts():
+    def is_there():
+        found = "transformers.modeling_utils" in sys.modules
+        from transformers import AutoModel
+
+        return found and bool(AutoModel)
+
+    assert vacate.stage(is_there)()
+
+
+def test_what_a_stage_sets_before_it_imports_transformers_has_its_effect(tmp_path):
+    (tmp_path / "settings").write_text(f"HF_HOME={tmp_path}/from-a-file")
+
+    def by_a_variable():
+        import os
+
+        os.environ["HF_HOME"] = f"{tmp_path}/from-the-code"
+        from transformers.utils import hub
+
+        return hub.constants.HF_HOME
+
+    def by_a_file():
+        from dotenv import load_dotenv
+
+        load_dotenv(tmp_path / "settings", override=True)
+        from transformers.utils import hub
+
+        return hub.constants.HF_HOME
+
+    assert vacate.stage(by_a_variable)() == f"{tmp_path}/from-the-code"
+    assert vacate.stage(by_a_file)() == f"{tmp_path}/from-a-file"
+
+
 def test_a_session_serves_every_batch_of_a_dataset_from_one_worker():
     import os
 

@@ -47,6 +47,7 @@ class Graph:
         self.target, self._options = target, options
         self.steps: dict[Node[Any], Step] = {}  # each after its inputs
         self.shared: dict[int, Any] = {}  # by id, the constants that several nodes use
+        self.plain: set[int] = set()  # the ids of long lists of nothing but numbers, texts and containers of them
         self._first_user: dict[int, object] = {}
         self._without_nodes: set[int] = set()
         self._named: collections.Counter[str] = collections.Counter()
@@ -137,8 +138,9 @@ class Graph:
             items = _items(container)
             inner = _containers_in_plain_data(items) if len(items) >= _MANY else None
             if inner is not None and self._without_nodes.isdisjoint(inner):
+                self.plain.update([id(container)] if type(container) in (list, tuple) else ())
                 self._without_nodes |= inner
-                self._first_user.update(dict.fromkeys(inner, user))
+                self._first_user.update(zip(inner, itertools.repeat(user)))
                 continue
             if isinstance(container, dict):
                 self._note_keys(container)

@@ -38,7 +38,8 @@ class Inheritance:
         """A map's items are left out, since they are read only as it runs."""
         spec, args, kwargs, is_map = step.call
         given = [spec.function, spec.options.setup, *(() if is_map else args), *kwargs.values()]
-        return _together([self._survey(one) for one in given if type(one) not in (*reach.ATOMS, Node)])
+        given = [one for one in given if type(one) not in (*reach.ATOMS, Node) and id(one) not in self._graph.plain]
+        return _together(list(map(self._survey, given)))
 
     def _survey(self, value: Any) -> Held:
         """A constant that several steps share is looked through once."""

@@ -21,6 +21,8 @@ _HEAVY = {
     "sklearn": ("numpy", "scipy"),
     "cupy": ("numpy",),
     "torch": ("numpy",),
+    "transformers": ("torch",),
+    "sentence_transformers": ("transformers",),
     "jax": ("numpy",),
     "tensorflow": ("numpy", "keras"),
     "keras": ("numpy",),
@@ -31,7 +33,8 @@ _HEAVY = {
     "tensorflow_transform.beam": ("apache_beam", "tensorflow_transform"),
     "tfx": ("tensorflow_transform.beam",),
 }
-_SUBMODULES = {"jax": "jax.numpy", "tfx": "tfx.components"}
+_SUBMODULES = {"jax": "jax.numpy", "tfx": "tfx.components", "transformers": "transformers.pipelines"}
+_OFTEN_EDITED = ("transformers", "sentence_transformers")  # a checkout of one of these is the user's code
 _LIGHT = frozenset({"numpy", "pyarrow", "pandas", "scipy", *OURS})
 
 
@@ -62,7 +65,7 @@ def is_users(module: object) -> bool:
     top = name.partition(".")[0]
     if name == "__main__":
         return True
-    if top in OURS or top in _HEAVY:
+    if top in OURS or (top in _HEAVY and top not in _OFTEN_EDITED):
         return False
     if isinstance(file, str):
         return not is_library_path(file)

@@ -12,6 +12,7 @@ from . import libraries
 # A stage that sets one of these before an import of its own must get that import fresh.
 _SET_BEFORE_IMPORT = re.compile(
     r"KERAS_BACKEND|TF_USE_LEGACY_KERAS|TF_ENABLE_ONEDNN_OPTS|JAX_[A-Z0-9_]+|[A-Z]+_NUM_THREADS|PYTORCH_\w*ALLOC_CONF"
+    r"|HF_(?!TOKEN)\w+|(HUGGINGFACE|TRANSFORMERS)_\w+|XDG_CACHE_HOME"
 )
 
 
@@ -28,13 +29,15 @@ def needed_by(definitions: Iterable[object], by_name: Iterable[ModuleType]) -> f
             found.add(str(object.__getattribute__(one, "__dict__").get("__name__")))
         elif kind is FunctionType and libraries.is_users_definition(one):
             found.update(imports := _imports_of(one))
-            if imports and any(map(_SET_BEFORE_IMPORT.fullmatch, reach.references(one.__code__).texts)):
+            used = reach.references(one.__code__)
+            if imports and ("load_dotenv" in used.names or any(map(_SET_BEFORE_IMPORT.fullmatch, used.texts))):
                 return None
         elif issubclass(kind, FunctionType | type) and not libraries.is_users_definition(one):
             found.add(module := str(one.__module__))
             if kind is FunctionType and module.startswith("vacate."):  # a front end's stage
                 found.update(_imports_of(one))
-    return libraries.heavy_among(found)
+    patches_others = any(name.startswith("unsloth") for name in found)  # so it must be imported before them
+    return None if patches_others else libraries.heavy_among(found)
 
 
 def _leads_to(value: Any) -> list[Any]:

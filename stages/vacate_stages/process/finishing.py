@@ -20,7 +20,6 @@ from ..preload import libraries
 _DATA_LOST = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _libc = ctypes.CDLL(None)
 _STREAM: Any = io.IOBase.__base__  # the C class, which is far quicker to test for than the abstract one
-_inherited_modules: set[str] = set()
 
 
 def forget_inherited_handlers() -> None:
@@ -30,7 +29,7 @@ def forget_inherited_handlers() -> None:
     for finalizer in list(finalize._registry):
         finalizer.atexit = False
     finalize._registered_with_atexit = False
-    _inherited_modules.update(sys.modules)
+    sys.modules[__name__] = sys.modules.pop(__name__)  # whatever follows it there, a worker has imported
 
 
 def touch_pages() -> None:
@@ -74,9 +73,10 @@ def flush_native_streams() -> None:
 
 def _drop_globals(namespaces: list[dict[str, Any]]) -> None:
     """Let the destructors of archives, Parquet writers, databases and the like write their endings."""
-    names = list(sys.modules)  # a copy, since a daemon thread may still be importing
-    # Only the modules imported since the fork, newest first. Merely looking at an older one would copy its page.
-    for name in itertools.takewhile(lambda name: name not in _inherited_modules, reversed(names)):
+    # Only the modules imported since the fork: merely looking at an older name would copy its page.
+    # They are listed in one step, since a daemon thread may still be importing.
+    newest_first = itertools.chain.from_iterable(map(reversed, [sys.modules]))
+    for name in list(itertools.takewhile(__name__.__ne__, newest_first)):
         if libraries.is_users(module := sys.modules.get(name)):
             namespaces.append(vars(module))
     for namespace in namespaces:
