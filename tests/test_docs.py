@@ -62,18 +62,44 @@ def blocks(page, language="python"):
     return [textwrap.dedent(block) for block in found]
 
 
-# The tutorial needs a real model, and runs in tests/frameworks. The page on Ray runs in tests/cluster.
+# These need a real model, TFX or Ray, and run in tests/frameworks, tests/tfx and tests/cluster.
+RUN_ELSEWHERE = ("tutorial", "tfx", "ray")
+SHELL_PRINTS = {"pipelines": "Result: 3000000", "budgets": "Result: 3000000", "verdicts": "Result: 3000000"}
+SHELL_PRINTS |= {"programs": "3", "transform": "features"}
+
+
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page) and page.stem not in ("tutorial", "ray")],
+    [page for page in PAGES if (blocks(page) or blocks(page, "sh")) and page.stem not in RUN_ELSEWHERE],
     ids=lambda page: page.name,
 )
-def test_a_pages_code_runs_and_prints(page):
-    assert python("\n".join(blocks(page))).strip()
+def test_a_pages_code_and_commands_run(page, tmp_path):
+    for block in [*blocks("docs/pipelines.md"), *blocks(page)]:
+        if named := re.match(r"# (\w+\.py)\n", block):
+            write(named[1], block)
+    assert not blocks(page) or python("\n".join(blocks(page))).strip()
+    if page.stem != "README" and (script := "".join(blocks(page, "sh")).replace("/local/", f"{tmp_path}/")):
+        env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+        done = subprocess.run(["sh", "-ec", script], env=env, capture_output=True, text=True)
+        assert done.returncode == 0 and SHELL_PRINTS[page.stem] in done.stdout, done.stdout + done.stderr
 
 
-def test_the_pipeline_runs_from_the_command_line_too():
-    assert "Result: 3000000" in cli("run", write("pipeline.py", blocks("docs/pipelines.md")[0])).stdout
+def test_every_example_is_of_a_kind_that_is_run():
+    assert sorted(kind for kind in re.findall(r"(?m)^ *```(\w+)", MANUAL) if kind not in ("python", "sh")) == [
+        "ipython",
+        "make",
+    ]
+    assert [line.split()[:2] for line in blocks("README.md", "sh")[0].splitlines()] == [
+        ["make", "demo"],
+        ["make", "test"],
+    ]
+
+
+def test_the_cell_gives_back_its_name():
+    with notebook() as cell:
+        cell("%load_ext vacate\ntexts = ['to', 'be or']")
+        cell(blocks("docs/programs.md", "ipython")[0])
+        assert cell("print(lengths)") == "[2, 5]\n"
 
 
 def test_the_walk_from_nothing_to_a_failing_regression(gpu, pytester, monkeypatch):

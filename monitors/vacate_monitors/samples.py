@@ -26,7 +26,7 @@ class Count(msgspec.Struct, frozen=True):
 
 
 class Sample(msgspec.Struct, frozen=True, omit_defaults=True):
-    """docs/formats.md describes it too, as a line of a trace."""
+    """It is stored too, as a line of a trace."""
 
     at: float
     used: int | None = None  # None: the device has no total

@@ -1,6 +1,6 @@
 """A record of what a driver showed, as JSON Lines, which can be replayed through the verdict anywhere.
 
-docs/formats.md describes it. It has no names of users, hosts, programs or files, and no device's UUID.
+Sizes are bytes. It has no names of users, hosts, programs or files, and no device's UUID.
 """
 
 from collections.abc import Iterable

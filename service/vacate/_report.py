@@ -23,6 +23,11 @@ T_co = TypeVar("T_co", covariant=True)
 Kind = Literal["call", "map", "session", "warm"]
 
 
+def title_of(kind: Kind, name: str) -> str:
+    """What messages call it."""
+    return f"{'session' if kind == 'session' else 'stage'} {name!r}"
+
+
 class Status(StrEnum):
     SUCCEEDED = "succeeded"
     REUSED = "reused"

@@ -237,12 +237,12 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["raised", "out_of_memory", "no_room", "exited", "transport", "program", "server"]
+    kind: Literal["raised", "out_of_memory", "no_room", "exited", "transport", "program_failed", "program_crashed"]
     summary: str
     traceback: str = ""
     exception: bytes | None = None
     may_fit_in_one_piece: bool = False  # its framework ran out of memory with enough free, but scattered
-    exit_code: int | None = None  # of the program or the server that the worker ran; negative for a signal
+    exit_code: int | None = None  # of the program that the worker ran; negative for a signal
 
 
 class Sealed(NamedTuple):

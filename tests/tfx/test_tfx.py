@@ -325,3 +325,8 @@ def test_each_node_of_a_compiled_pipeline_runs_isolated_in_a_fresh_process_with_
     assert [int(seen[name].split(":")[1]) for name in ("its caps", "my caps")] == [3 * GiB, 2 * GiB]
     assert [one.custom_properties["vacate_verdict"].string_value for one in stored()] == ["released"] * 2
     assert b"hunter2" not in Path("metadata.db").read_bytes()
+
+
+def test_the_manuals_example_runs(gpu):
+    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/tfx.md").read_text())
+    assert "in a worker" in python(code)

@@ -19,7 +19,7 @@ from vacate_stages.transport import exceptions, values
 from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
 from .._leases import runtime
 from .._options import Options
-from .._report import Kind, Report, Result, Status
+from .._report import Kind, Report, Result, Status, title_of
 from .._store import publishing
 from .worker_exit import WorkerExit
 
@@ -176,7 +176,7 @@ def _refused(report: Report, status: Status, error: BaseException, unreleased: s
 
 
 def _describe(report: Report, judgement: Judgement) -> str:
-    who = f"{'session' if report.kind == 'session' else 'stage'} {report.label or report.stage!r}"
+    who = title_of(report.kind, report.label or report.stage)
     if judgement.verdict is Verdict.HELD:
         what = format_size(judgement.held) if judgement.held else "its GPU memory"
         problem = f"{what} was still held after {report.seconds.release or 0:.1f} s"

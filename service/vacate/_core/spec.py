@@ -14,7 +14,7 @@ from vacate_stages.transport.output import Listener
 from .._events import Emit
 from .._leases.records import MapProgress
 from .._options import Options
-from .._report import Kind
+from .._report import Kind, title_of
 from .cancel import Cancel
 from .running.executors import Executor
 
@@ -43,15 +43,13 @@ class StageSpec:
     item: int | None = None  # the index of a map's item, for messages about that item
     code: tuple[Any, ...] = ()  # texts and functions that say what runs, where `function` is only their vehicle
     outgrown: tuple[Outgrown, ...] = ()  # by earlier tries of this work
-    repeatable: bool = (
-        True  # False if it uses up its input, so that a passed budget cannot be cured by running it again
-    )
+    repeatable: bool = True  # False if it uses up its input, so that running it again cures no passed budget
     one_to_a_gpu: bool = False  # for a map: on a cluster, no two of its workers are to share a device
     label: str | None = None  # in a graph, tells apart the nodes of one stage
 
     @property
     def who(self) -> str:
-        stage = f"{'session' if self.kind == 'session' else 'stage'} {self.label or self.name!r}"
+        stage = title_of(self.kind, self.label or self.name)
         return stage if self.item is None else f"item {self.item} of {stage}"
 
     def with_options(self, **changes: Any) -> "StageSpec":

@@ -1,4 +1,7 @@
-"""What a map's attempt keeps so that its items can be reused one by one. docs/formats.md describes it."""
+"""What a map's attempt keeps so that its items can be reused one by one.
+
+map.json has a `Header`, `items` a packed `Line` for each finished item, and workers.jsonl the `WorkerNote`s.
+"""
 
 import contextlib
 import fcntl

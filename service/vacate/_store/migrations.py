@@ -1,7 +1,13 @@
 """Bring what earlier releases stored up to today's formats. Each function takes parsed JSON, and gives it back.
 
 Two other things that old data relies on live where they are used: `values.MOVED_MODULES`, since workers need it, and
-the private names in users' own pickles, which docs/architecture.md lists.
+the private names in users' own pickles and resume keys. These must stay importable where they are:
+
+- `vacate._options.Options` and `Size`, `vacate._report.Seconds`, and the home of every public name
+- `vacate_monitors.verdict.Verdict` and `vacate_stages.messages.KilledProcess`
+- the functions in `vacate_stages` that rebuild code, classes, exceptions and generators
+- `vacate.tfx._executor.IsolatedExecutor` and `vacate.tft._stage._transform`
+- `vacate._commands.Program` and `_with_its_files`
 """
 
 from typing import Any

@@ -1,6 +1,8 @@
 """Give each row its split, by a hash of its own cells, so that no other row or file can change it.
 
-Users rely on a row's split staying the same from release to release. docs/transform.md states what is hashed.
+Users rely on a row's split staying the same from release to release. The hash covers each cell's text and
+its column's name. It leaves out gaps, the order of the columns, zeros at the end of a fraction, partition folders, and
+a first column of row numbers with no name. The same number in another spelling, such as 1e-05, is another text.
 """
 
 import re

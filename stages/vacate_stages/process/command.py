@@ -15,6 +15,7 @@ from . import worker
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 MOST_DESCRIPTORS = 200
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 
 
 def start(argv: list[str], env: Mapping[str, str], **more: Any) -> subprocess.Popen[bytes]:
@@ -30,7 +31,7 @@ def check(code: int) -> None:
         raise ReportedError("no_room", "ran out of GPU memory")
     if code:
         oom_detection.note("failed")
-        raise ReportedError("program", how_it_ended(code), code)
+        raise ReportedError("program_crashed" if -code in _CRASHES else "program_failed", how_it_ended(code), code)
 
 
 def how_it_ended(code: int) -> str:
@@ -40,7 +41,7 @@ def how_it_ended(code: int) -> str:
 
 def _not_started(name: str, error: OSError) -> ReportedError:
     text = f"could not start {name!r}: {error.strerror}. Check its name, its rights, and the PATH"
-    return ReportedError("program", text, 127 if error.errno == errno.ENOENT else 126)
+    return ReportedError("program_failed", text, 127 if error.errno == errno.ENOENT else 126)
 
 
 def run_as_a_shell_would(

@@ -65,7 +65,7 @@ class RunningServer:
             return ReportedError("no_room", "ran out of GPU memory")
         when = "while it was in use" if self._is_ready else "before it was ready"
         advice = "" if code else ". A server must stay in the foreground"
-        return ReportedError("server", f"{command.how_it_ended(code)} {when}{advice}", code)
+        return ReportedError("program_crashed", f"{command.how_it_ended(code)} {when}{advice}", code)
 
     def _stop(self) -> None:
         with self._ending:

@@ -1,4 +1,4 @@
-"""The lines of a log of reads, and the state of each kind of input. docs/formats.md describes both."""
+"""The lines of a log of reads, and the state of each kind of input."""
 
 import glob
 import hashlib

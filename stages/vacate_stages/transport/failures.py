@@ -24,7 +24,10 @@ class ReportedError(Exception):
     """Raised by our own code in a worker. The caller words its error from `kind`; the text follows the stage's name."""
 
     def __init__(
-        self, kind: Literal["exited", "no_room", "program", "server"], text: str, exit_code: int | None = None
+        self,
+        kind: Literal["exited", "no_room", "program_failed", "program_crashed"],
+        text: str,
+        exit_code: int | None = None,
     ) -> None:
         super().__init__(text)
         self.kind, self.exit_code = kind, exit_code

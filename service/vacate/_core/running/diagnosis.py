@@ -32,7 +32,6 @@ _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGABRT: "Native code gave up; its message is above, on stderr",
     signal.SIGBUS: "A mapped file may have been truncated, or /dev/shm may be full",
 }
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 _ERRORS = {"exited": StageCrashedError, "no_room": MemoryLimitError, "transport": StageError}
 
 
@@ -62,7 +61,7 @@ def of_program(spec: StageSpec, failure: Failure, last_lines: str) -> BaseExcept
     hint = f" {_SIGNAL_HINTS[-code]}." if -code in _SIGNAL_HINTS else ""
     text = f"{spec.who} {failure.summary}.{hint}"
     text += f" Its last output was:\n{plain(last_lines, one_line=False)}" if last_lines else ""
-    if failure.kind == "server" or -code in _CRASHES:
+    if failure.kind == "program_crashed":
         crash = StageCrashedError(text)
         crash.signal = max(0, -code) or None
         return crash
