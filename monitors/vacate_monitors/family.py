@@ -32,6 +32,7 @@ class Family:
         self.cuda: dict[int, CudaUse] = {}
         self.had_children = False
         self.worker_is_done = False
+        self.is_orphaned = False  # `root` was killed, so the tree's processes can no longer be told from strangers
         self._dead_pages = self._pages_reaped_by_root()
         self._pages_seen = {one.pid: one.faults for one in self.alive}  # those that cannot hide the start of CUDA
         self._unread = {worker}  # which may have loaded CUDA since their mappings were last read
@@ -42,8 +43,11 @@ class Family:
 
     def scan(self, *, dead: bool = False) -> Endings:
         """With `dead`, nothing of the tree is left, and `root` may already have its next worker."""
-        pages = self._dead_pages
-        found, self._dead_pages = self._find_with_pages_of_the_dead(dead=dead)
+        found, dead_pages = self._find_with_pages_of_the_dead(dead=dead)
+        self.is_orphaned |= (root := processes.find(self.root)) is None or root.exiting
+        if self.is_orphaned and not dead:
+            return Endings()
+        pages, self._dead_pages = self._dead_pages, dead_pages
         before, self.alive = {one.pid: one for one in self.alive}, [one for one in found if not one.exiting]
         ended = before.keys() - {one.pid for one in self.alive}
         # The kernel adds a dead process's page faults to its parent's, so even one that was never seen shows.
@@ -55,12 +59,17 @@ class Family:
         # A process gives up its memory while it exits, which can last for many looks.
         exiting, self._exiting = self._exiting, {one.pid for one in found if one.exiting and one.alive}
         is_new = bool(ended or touched) or exiting != self._exiting
+        unseen |= self.is_orphaned
         endings = Endings(is_new or bool(exiting), unseen or self._exiting_unseen, frozenset(ended), is_new)
         self._exiting_unseen = bool(self._exiting) and endings.unseen
         self.had_children |= any(one.pid != self.worker for one in found) or (bool(touched) and not ended)
         self._note_late_forks(before)
         self.cuda = {pid: use for pid, use in self.cuda.items() if pid not in ended}
         return endings
+
+    def includes(self, pid: int) -> bool:
+        """The last scan counts too, since the way up to `root` breaks for a moment when an ancestor dies."""
+        return any(one.pid == pid for one in self.alive) or processes.is_within(pid, self.root)
 
     def _note_pages_seen(self, before: dict[int, Process]) -> None:
         # What this scan shows may have happened after the devices were last read, so it counts from the next on.

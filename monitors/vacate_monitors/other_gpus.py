@@ -95,7 +95,7 @@ class OtherGpus:
             pids |= {one.pid for one in family.alive if anyone and not (uses_own or one.forked)}
             pids |= {family.worker} if watch.uuid[4:] in self.worker_contexts else set()
             watch.enter(
-                None if dead else family.root,
+                None if dead else family.includes,
                 processes={pid: use for pid, use in family.cuda.items() if pid in pids},
                 elsewhere=elsewhere(watch),
                 ending=endings.any,

@@ -75,6 +75,9 @@ class Sampler:
             if not moved:
                 break
             others, stale = self.others.due(at_once=True), born and (stale or self.others.are_unwatched)
+        if family.is_orphaned:  # the look after its death answers for all that happens until then
+            self._carried = endings
+            return
         self._carried = latest if moved else Endings()
         self._enter(others, endings, counts)
         if not changed:
@@ -92,7 +95,7 @@ class Sampler:
     ) -> None:
         for watch in self.given:
             watch.enter(
-                None if dead else self.family.root,
+                None if dead else self.family.includes,
                 processes=self.family.cuda,
                 elsewhere=self._listed_beside(watch),
                 ending=endings.any,

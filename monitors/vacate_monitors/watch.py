@@ -102,19 +102,19 @@ class DeviceWatch:
         """Call `enter` next. True if the reading may mean that one of our processes has begun to use the device."""
         return self._reader.read() or self.reading.used is None
 
-    def enter(self, root: int | None, **about_the_tree: Any) -> None:
-        """Add the last reading to the account. Our tree is what descends from `root`, which is None once it is dead."""
+    def enter(self, is_ours: Callable[[int], bool] | None, **about_the_tree: Any) -> None:
+        """Add the last reading to the account. `is_ours` judges a live PID, and is None once our tree is dead."""
         ours, outsiders, self.siblings_entries = {}, self.siblings_entries, set()
         for entry in (self.reading.entries or {}).keys() - self.account.entries.sizes.keys():
             # A PID from another namespace can equal that of any local process, so the number alone proves nothing.
-            if (owner := processes.owner_of(entry)) and root and processes.is_within(owner.pid, root):
+            if (owner := processes.owner_of(entry)) and is_ours and is_ours(owner.pid):
                 ours[entry] = owner.pid
             elif owner and processes.cuda_use(owner.pid):
                 outsiders.add(entry)
         sample = _sample_of(self.reading, ours=ours, outsiders=frozenset(outsiders), **about_the_tree)
         self.account.add(sample)
         self._keep(sample)
-        self._ended = root is None
+        self._ended = is_ours is None
 
     def check(self) -> Judgement:
         """Judge the device now that the tree is dead."""

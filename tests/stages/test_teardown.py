@@ -269,6 +269,35 @@ def test_a_killed_supervisor_is_a_crash_and_its_tree_still_ends(gate, victims):
     assert caught.value.report.verdict == "released"
 
 
+LAST_WISH = """
+import signal, simgpu
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print(flush=True)
+signal.sigwait([signal.SIGTERM])
+simgpu.allocate("2GiB")
+signal.pause()
+"""
+
+
+def child_that_takes_memory_when_asked_to_end(gate):
+    child = subprocess.Popen([sys.executable, "-c", LAST_WISH], stdout=subprocess.PIPE)
+    child.stdout.readline()
+    gate.pass_through({"supervisor": os.getppid(), "template": psutil.Process(os.getppid()).ppid()})
+
+
+@pytest.mark.parametrize("driver", [{}, {"hide_processes": 1}, {"pid_offset": 4_000_000}], ids=str)
+@pytest.mark.parametrize("victims", [["supervisor"], ["template", "supervisor"]], ids=str)
+def test_the_orphans_of_a_killed_supervisor_are_not_taken_for_strangers(gpu, gate, victims, driver):
+    gpu.set(release_lag_ms=300, **driver)
+    call = in_background(vacate.stage(child_that_takes_memory_when_asked_to_end), gate)
+    for victim in victims:
+        kill(gate.news()[victim])
+    with pytest.raises(vacate.StageCrashedError) as caught:
+        call.result()
+    assert (gpu.holdings(), caught.value.report.verdict) == ([], "released")
+    assert 2 << 30 in [event.bytes for event in gpu.events("alloc")]
+
+
 def test_a_killed_template_does_not_disturb_a_running_stage(gate):
     call = in_background(vacate.stage(family), gate)
     kill(gate.news()["template"])

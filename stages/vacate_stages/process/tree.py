@@ -261,7 +261,8 @@ class ProcessTree:
     def _end_without_help(self) -> Ended:
         """The supervisor and the template are both dead, so it falls to us."""
         began = time.monotonic()
-        strays = tagging.end_tagged(self._token, self.known)
+        # A worker that never answered may have died long ago, and its PID may be another program's by now.
+        strays = tagging.end_tagged(self._token, self.known if self.accepted else ())
         return Ended(None, tuple(strays), began, supervisor_died=True)
 
     def _start_message(self) -> Start:

@@ -44,6 +44,7 @@ class Monitor:
         size = options.host_memory
         self._host_budget = size.of(psutil.virtual_memory().total if size.is_share else 0) if size else None
         self.family = Family(tree.pids.supervisor, tree.pids.worker)
+        tree.known = self.family.alive
         self.sampler = Sampler(self.family, watches, others, HostWatch(tree.pids.worker, self._host_budget))
         self.budgets = GpuBudgets(place.budgets, place.siblings, len(watches))
         self.breach: Breach | None = None
