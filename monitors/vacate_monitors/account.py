@@ -10,6 +10,8 @@ from .ownership import Departures, Ownership
 from .samples import TOLERANCE, Count, Sample
 from .views import View
 
+_MOST_ENDS_REMEMBERED = 8
+
 
 class Unsized(msgspec.Struct):
     """Our processes whose memory the driver does not list. While there are any, a change may be ours or anyone's."""
@@ -49,6 +51,8 @@ class Account(msgspec.Struct):
     cgroup: int | None = None  # its use at the last sample, once it has shown that the driver really counts it
     error: str | None = None  # of the last sample
     missed_an_end: bool = False  # a process ended unseen while the device could not be read
+    last_held: list[int] = []  # what each of the latest of our processes to end held then
+    remains: list[int] = []  # what strangers held that have left the list, for as long as the level may include it
 
     @classmethod
     def open(cls, label: str, first: Sample) -> "Account":
@@ -68,6 +72,18 @@ class Account(msgspec.Struct):
         """While some of our processes have no size: the most that they can be known to hold."""
         return max(0, self.debts.level - self.debts.base) if self.debts and self.unsized.pids else None
 
+    def may_be_confused_with(self, sibling: "Account") -> bool:
+        """Whether a sibling still waits for as much as we held, so that the fall we took for ours may have been its."""
+        if not (self.debts and sibling.debts):
+            return False
+        theirs = sibling.entries
+        gone = (theirs.sizes.get(one) or 0 for one in theirs.likely_ours() if one not in self.entries.sizes)
+        awaited = [size for size in (*sibling.debts.owed, *gone) if TOLERANCE < size <= self.debts.level + TOLERANCE]
+        return self.has_held_any_of(awaited)
+
+    def has_held_any_of(self, sizes: list[int]) -> bool:
+        return any(abs(size - ours) <= TOLERANCE for size in sizes for ours in self.last_held)
+
     def add(self, sample: Sample) -> None:
         self.error = sample.error or self._what_is_missing(sample)
         if self.error:
@@ -77,6 +93,8 @@ class Account(msgspec.Struct):
         if self.missed_an_end:
             sample, self.missed_an_end = msgspec.structs.replace(sample, ending=True, unseen=True), False
         sized, left = self.entries.sized() - sample.processes.keys(), self.entries.update(sample)
+        counted = [sample.count.size] if sample.count else []
+        self.last_held = [*self.last_held, *left.ours, *counted][-_MOST_ENDS_REMEMBERED:]
         self.unsized.update(sample, sized | self.entries.sized())
         counts_us = self.cgroup is not None or (sample.cgroup or 0) > TOLERANCE
         self.cgroup = sample.cgroup if counts_us else None
@@ -85,6 +103,8 @@ class Account(msgspec.Struct):
             if sample.count:
                 self._take_count(self.debts, sample.at, sample.count)
             self._settle_if_back(self.debts, sample)
+            remains = [size for size in (*self.remains, *left.others) if size in self.debts.rivals]
+            self.remains = remains[-_MOST_ENDS_REMEMBERED:]
 
     def _what_is_missing(self, sample: Sample) -> str | None:
         if self.debts:

@@ -78,6 +78,9 @@ def _weigh(account: Account) -> _Finding:
     if debts is None:
         return _weigh_without_total(account)
     if not (debts.total or account.unsized.pids):
+        if account.has_held_any_of(account.remains):
+            doubt = f"{label} has memory in use that may be the stage's or that of an ended program, which held as much"
+            return Verdict.UNVERIFIED, doubt, None
         return Verdict.RELEASED, _how_it_came_back(account, debts), 0
     # Managed memory is in no entry, and so may be in no cgroup's figure either.
     if account.cgroup is not None and account.cgroup <= TOLERANCE and not account.peak_with_managed:

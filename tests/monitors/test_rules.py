@@ -65,6 +65,21 @@ def test_a_stranger_of_our_size_pays_nothing_unless_the_fall_comes_with_our_deat
     assert verdict_after(listed(1000), [-1000, -1000]) == verdict_after(listed(1000, at_death=1000), []) == RELEASED
 
 
+@pytest.mark.parametrize(
+    ("start", "size", "left_behind", "expected"),
+    [(0, 1000, 1000, UNVERIFIED), (4000, 1000, 1000, UNVERIFIED), (4000, 1000, 0, RELEASED), (0, 700, 700, RELEASED)],
+)
+def test_while_an_ended_program_of_our_size_has_memory_left_that_may_be_ours(start, size, left_behind, expected):
+    samples = [
+        sample(0, start + size, {9: size}),
+        sample(1, start + size + 1000, {9: size, 1: 1000}, ours={1: 1}, processes=ON_DEVICE),
+        sample(2, start + left_behind + 1000, {1: 1000}, processes=ON_DEVICE),
+        sample(3, start + left_behind, ending=True),
+    ]
+    assert verdict_after(samples, []) == expected
+    assert verdict_after(samples, [-left_behind]) == RELEASED
+
+
 def test_what_came_back_in_part_at_the_death_is_not_paid_by_a_later_fall_of_the_whole_size():
     assert verdict_after(listed(4000, at_death=744), [-1000]) == UNVERIFIED
 

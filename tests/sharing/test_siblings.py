@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,21 @@ def test_a_stage_gets_its_verdict_while_a_later_sibling_runs_on(gpu, tmp_path, k
     if has_no_size:
         assert error.report.verdict == "unverified" and "stage 'hold'" in error.report.evidence
     assert long.exception() is None or leak
+
+
+@pytest.mark.parametrize(("size", "verdict"), [("1GiB", "unverified"), ("2GiB", "released")])
+@pytest.mark.parametrize("knobs", DRIVERS, ids=str)
+def test_a_stage_waits_with_a_sibling_that_waits_for_just_as_much(gpu, tmp_path, knobs, size, verdict):
+    gpu.set(leak_bytes="4GiB", **knobs)
+    first = in_background(vacate.stage(hold, name="first", gpu_memory="4GiB", release_timeout=80), "1GiB")
+    wait_for(lambda: '"verifying"' in lease_text(tmp_path))
+    gpu.set(leak_bytes=0)
+    second = in_background(shared.with_report, size)
+    report = (second.exception(60) or second.result()).report
+    for record in Path(os.environ["SIMGPU_DIR"], "clients").iterdir():  # the leaked memory comes back
+        record.unlink()
+    assert first.exception(60) is None
+    assert report.verdict == verdict and ("stage 'first'" in report.evidence) == (verdict == "unverified")
 
 
 @pytest.mark.parametrize("size", ["512MiB", "3GiB"])
