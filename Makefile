@@ -55,6 +55,7 @@ soak: $(VENV)/ready
 campaign: $(VENV)/ready
 	$(BIN)/python tests/sharing/histories.py 20000
 	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/campaign.py 200
+	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/twins.py 1200
 
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready

@@ -51,6 +51,7 @@ class Account(msgspec.Struct):
     cgroup: int | None = None  # its use at the last sample, once it has shown that the driver really counts it
     error: str | None = None  # of the last sample
     missed_an_end: bool = False  # a process ended unseen while the device could not be read
+    fell_since_count: bool = False  # the level has fallen since the worker counted its memory
     last_held: list[int] = []  # what each of the latest of our processes to end held then
     remains: list[int] = []  # what strangers held that have left the list, for as long as the level may include it
 
@@ -99,6 +100,7 @@ class Account(msgspec.Struct):
         counts_us = self.cgroup is not None or (sample.cgroup or 0) > TOLERANCE
         self.cgroup = sample.cgroup if counts_us else None
         if self.debts and (level := sample.level) is not None:
+            self.fell_since_count = not sample.count and (self.fell_since_count or level < self.debts.level - TOLERANCE)
             self._follow_level(self.debts, sample, level, left)
             if sample.count:
                 self._take_count(self.debts, sample.at, sample.count)

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import vacate
 from simgpu import GiB, parse_size
 from support import CONTEXT, Gate, hold, in_background, lease_text, wait_for
+from vacate._core.running import monitor
+from vacate._leases.lease import Lease
 
 DRIVERS = [{}, {"pid_offset": 4_000_000}, {"hide_processes": 1}, {"usage_not_available": 1}]
 shared = vacate.stage(hold, gpu_memory="4GiB", release_timeout=1)
@@ -57,6 +60,48 @@ def test_a_stage_waits_with_a_sibling_that_waits_for_just_as_much(gpu, tmp_path,
         record.unlink()
     assert first.exception(60) is None
     assert report.verdict == verdict and ("stage 'first'" in report.evidence) == (verdict == "unverified")
+
+
+def two_that_leak_and_end(gpu, tmp_path, knobs):
+    """Their futures and PIDs. The first is dead and waits for its memory by the time that the second returns."""
+    gpu.set(leak_bytes="all", **knobs)
+    stage, gates = vacate.stage(hold, gpu_memory="4GiB", release_timeout=400), [Gate(tmp_path, one) for one in "ab"]
+    started = [(in_background(stage, "1GiB", gate), gate.news()) for gate in gates]
+    gates[0].open()
+    wait_for(lambda: '"verifying"' in lease_text(tmp_path))
+    gates[1].open()
+    return zip(*started, strict=True)
+
+
+def give_back_leak_of(pid):
+    for record in Path(os.environ["SIMGPU_DIR"], "clients").glob(f"{pid}-*"):
+        record.unlink()
+
+
+@pytest.mark.parametrize("knobs", DRIVERS[2:], ids=str)
+def test_a_worker_with_no_size_ends_only_once_its_siblings_memory_has_fallen(gpu, tmp_path, monkeypatch, knobs):
+    answers, take_turn = [], Lease.take_turn
+    monkeypatch.setattr(Lease, "take_turn", lambda *given: answers.append(take_turn(*given)) or answers[-1])
+    monkeypatch.setattr(monitor, "_LONGEST_TURN", 100)
+    runs, pids = two_that_leak_and_end(gpu, tmp_path, knobs)
+    wait_for(lambda: answers.count(False) > 2 or not psutil.pid_exists(pids[1]))
+    waited = psutil.pid_exists(pids[1])
+    give_back_leak_of(pids[0])
+    wait_for(lambda: sum(run.done() for run in runs) + lease_text(tmp_path).count('"verifying"') == 2)
+    published_early = runs[1].done()
+    give_back_leak_of(pids[1])
+    assert tuple(run.result(60) for run in runs) == pids
+    assert waited and not published_early
+
+
+@pytest.mark.parametrize("knobs", DRIVERS[2:], ids=str)
+def test_a_sibling_that_leaks_loses_its_turn(gpu, tmp_path, knobs):
+    runs, pids = two_that_leak_and_end(gpu, tmp_path, knobs)
+    wait_for(lambda: not psutil.pid_exists(pids[1]))
+    published_early = any(run.done() for run in runs)
+    for pid in pids:
+        give_back_leak_of(pid)
+    assert tuple(run.result(60) for run in runs) == pids and not published_early
 
 
 @pytest.mark.parametrize("size", ["512MiB", "3GiB"])

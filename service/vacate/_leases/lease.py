@@ -154,6 +154,17 @@ class Lease:
                 self._file.write(me)
         return self.budgets[uuid] >= least
 
+    def take_turn(self, seconds: float) -> bool:
+        """Claim the turn to end, until its devices' use has fallen or the seconds pass. False if another has it."""
+        me = self.record
+        with self._lock, contextlib.suppress(WorkspaceError, OSError), self.table.locked():
+            others, now = policy.Family(self.table.read()).unrelated(me.id, me.parent), time.time()
+            if any(one.turn_until > now and {*one.devices} & {*me.devices} for one in others):
+                return False
+            me.turn_until = now + seconds
+            self._file.write(me)
+        return True
+
     def update(self, watches: Sequence[DeviceWatch], *, verifying: bool = False) -> None:
         """Tell the other processes what is ours, and leave them our baselines in case we are killed."""
         me = self.record
@@ -164,6 +175,8 @@ class Lease:
         with self._lock:
             if state != (me.state, me.use, me.baselines, me.progress):
                 me.state, me.use, me.baselines, me.progress = state
+                if verifying and all(watch.account.fell_since_count for watch in watches):
+                    me.turn_until = 0.0
                 self._write()
 
     def _keep_up(self) -> None:

@@ -52,6 +52,7 @@ class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     release_timeout: float | None = None
     priority: int = 0
     progress: MapProgress | None = None
+    turn_until: float = 0.0  # until then, it is this lease's turn to end its worker
 
     # Found by the reader, and not stored:
     alive = True

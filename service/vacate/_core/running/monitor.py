@@ -29,6 +29,9 @@ from .budgets import Breach, GpuBudgets
 
 _GLANCE_SECONDS = 0.001
 _LEAVING_SECONDS = 5.0
+_TURN_POLL_SECONDS = 0.005
+# A turn is short beside the release timeout, since its holder's doubt may last until those who wait have ended.
+_LONGEST_TURN, _TURN_SHARE = 2.0, 0.25
 
 
 class Monitor:
@@ -54,6 +57,7 @@ class Monitor:
         self.outgrown: list[int] = []  # the budgets that it has grown out of
         self.children_at_the_end: list[KilledProcess] = []
         self._tree, self._place, self._cancel = tree, place, cancel
+        self._release_timeout = options.release_timeout
         self._looking, self._over = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
 
@@ -76,6 +80,8 @@ class Monitor:
             sampler.others.worker_contexts = leaving.contexts
             sampler.look(thorough=leaving.loaded_cuda or self.family.had_children)
             sampler.host.sample(self.family.alive)
+            if any(watch.account.unsized.pids.keys() == {worker} for watch in sampler.given):
+                self._wait_for_turn()
             unsized = (watch for watch in sampler.gpus if worker in watch.account.unsized.running)
             if counts := {watch.uuid: count for watch in unsized if (count := self._count(watch, leaving))}:
                 sampler.look(thorough=True, counts=counts)
@@ -85,6 +91,16 @@ class Monitor:
             ]
             # A worker that never touched a GPU has changed nothing that the lease file says.
             self._review(counts, tell_others=bool(self.family.cuda) or self.family.had_children, paused=True)
+
+    def _wait_for_turn(self) -> None:
+        """Workers that have no size in the list end one at a time, or two would take one fall for their own."""
+        lease, until = self._place.lease, time.monotonic() + self._release_timeout
+        turn = min(_LONGEST_TURN, _TURN_SHARE * self._release_timeout)
+        while lease and not lease.alone and not lease.take_turn(turn):
+            if self._tree.ended or self._cancel.level >= Level.STOP or time.monotonic() >= until:
+                return
+            self._tree.listen(_TURN_POLL_SECONDS)
+            self.sampler.look()
 
     def _count(self, watch: DeviceWatch, leaving: Leaving) -> Count | None:
         worker = self.family.worker
