@@ -80,7 +80,8 @@ def test_it_exits_only_once_the_memory_is_back(gpu, program):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_reaches_the_command_which_decides_what_follows(program, number):
     script = f"trap 'exit 9' {number.name[3:]}; echo ready; while :; do sleep 0.05; done"
-    command = program([*VACATE, "exec", "--", "sh", "-c", script], start_new_session=True)
+    not_ignored = ["env", "--default-signal"]  # tests that run under nohup inherit an ignored SIGHUP
+    command = program([*not_ignored, *VACATE, "exec", "--", "sh", "-c", script], start_new_session=True)
     assert command.stdout.readline() == "ready\n"
     command.send_signal(number)
     assert command.wait() == 9
