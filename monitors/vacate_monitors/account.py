@@ -73,8 +73,13 @@ class Account(msgspec.Struct):
         """While some of our processes have no size: the most that they can be known to hold."""
         return max(0, self.debts.level - self.debts.base) if self.debts and self.unsized.pids else None
 
+    @property
+    def may_have_a_twin(self) -> bool:
+        """Whether we have held memory, and the level has room for what a sibling of our size would have left."""
+        return bool(self._sizes_held() and self.debts and self.debts.level > TOLERANCE)
+
     def may_be_confused_with(self, sibling: "Account") -> bool:
-        """Whether a sibling still waits for as much as we held, so that the fall we took for ours may have been its."""
+        """Whether a sibling still waits for as much as we have held, so that its fall could pass for ours."""
         if not (self.debts and sibling.debts):
             return False
         theirs = sibling.entries
@@ -83,7 +88,11 @@ class Account(msgspec.Struct):
         return self.has_held_any_of(awaited)
 
     def has_held_any_of(self, sizes: list[int]) -> bool:
-        return any(abs(size - ours) <= TOLERANCE for size in sizes for ours in self.last_held)
+        return any(abs(size - ours) <= TOLERANCE for size in sizes for ours in self._sizes_held())
+
+    def _sizes_held(self) -> list[int]:
+        entries = self.entries
+        return [*self.last_held, *filter(None, map(entries.sizes.get, (*entries.ours, *entries.candidates)))]
 
     def add(self, sample: Sample) -> None:
         self.error = sample.error or self._what_is_missing(sample)

@@ -13,6 +13,7 @@ from simgpu import GiB, parse_size
 from support import CONTEXT, Gate, hold, in_background, lease_text, wait_for
 from vacate._core.running import monitor
 from vacate._leases.lease import Lease
+from vacate_monitors.account import Account
 
 DRIVERS = [{}, {"pid_offset": 4_000_000}, {"hide_processes": 1}, {"usage_not_available": 1}]
 shared = vacate.stage(hold, gpu_memory="4GiB", release_timeout=1)
@@ -75,7 +76,7 @@ def two_that_leak_and_end(gpu, tmp_path, knobs):
 
 def give_back_leak_of(pid):
     for record in Path(os.environ["SIMGPU_DIR"], "clients").glob(f"{pid}-*"):
-        record.unlink()
+        record.unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize("knobs", DRIVERS[2:], ids=str)
@@ -102,6 +103,34 @@ def test_a_sibling_that_leaks_loses_its_turn(gpu, tmp_path, knobs):
     for pid in pids:
         give_back_leak_of(pid)
     assert tuple(run.result(60) for run in runs) == pids and not published_early
+
+
+@pytest.mark.parametrize("knobs", DRIVERS[:2], ids=str)
+def test_an_unseen_twins_release_just_as_the_worker_dies_is_not_its_own(gpu, tmp_path, monkeypatch, knobs):
+    gpu.set(leak_bytes="all", **knobs)
+    stage, gates = vacate.stage(hold, gpu_memory="4GiB", release_timeout=400), [Gate(tmp_path, one) for one in "ab"]
+    first, twin = in_background(stage, "1GiB", gates[0]), gates[0].news()
+    gates[0].open()
+    wait_for(lambda: '"verifying"' in lease_text(tmp_path))
+    doubts, is_confused, look_last = [], Account.may_be_confused_with, monitor.Monitor.look_last
+
+    def let_the_twin_finish():
+        give_back_leak_of(twin)
+        first.result(60)
+
+    monkeypatch.setattr(Account, "may_be_confused_with", lambda *both: doubts.append(is_confused(*both)) or doubts[-1])
+    monkeypatch.setattr(monitor, "_LONGEST_TURN", 100)
+    # The worst case: no reading is taken between the last look and the death, and the twin's memory is back by then.
+    monkeypatch.setattr(monitor.Monitor, "look_last", lambda *given: (look_last(*given), let_the_twin_finish()))
+    monkeypatch.setattr(monitor.Monitor, "see_it_leave", lambda _: None)
+    second, pid = in_background(stage, "1GiB", gates[1]), gates[1].news()
+    gates[1].open()
+    wait_for(lambda: doubts.count(True) > 2 or first.done())
+    let_the_twin_finish()
+    wait_for(lambda: second.done() or '"verifying"' in lease_text(tmp_path))
+    published_early = second.done()
+    give_back_leak_of(pid)
+    assert second.result(60) == pid and not published_early
 
 
 @pytest.mark.parametrize("size", ["512MiB", "3GiB"])

@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -26,6 +26,7 @@ from ..admission.learned_budgets import with_margin
 from ..admission.placement import Placement
 from ..cancel import Cancel, Level
 from .budgets import Breach, GpuBudgets
+from .verification import doubt_from_twin
 
 _GLANCE_SECONDS = 0.001
 _LEAVING_SECONDS = 5.0
@@ -80,8 +81,7 @@ class Monitor:
             sampler.others.worker_contexts = leaving.contexts
             sampler.look(thorough=leaving.loaded_cuda or self.family.had_children)
             sampler.host.sample(self.family.alive)
-            if any(watch.account.unsized.pids.keys() == {worker} for watch in sampler.given):
-                self._wait_for_turn()
+            self._wait_for_turn()
             unsized = (watch for watch in sampler.gpus if worker in watch.account.unsized.running)
             if counts := {watch.uuid: count for watch in unsized if (count := self._count(watch, leaving))}:
                 sampler.look(thorough=True, counts=counts)
@@ -93,12 +93,20 @@ class Monitor:
             self._review(counts, tell_others=bool(self.family.cuda) or self.family.had_children, paused=True)
 
     def _wait_for_turn(self) -> None:
-        """Workers that have no size in the list end one at a time, or two would take one fall for their own."""
-        lease, until = self._place.lease, time.monotonic() + self._release_timeout
+        """Keep the worker alive while a sibling's memory could come back as it dies, and pass for its own."""
+        lease, given = self._place.lease, self.sampler.given
+        if not lease or lease.alone:
+            return
         turn = min(_LONGEST_TURN, _TURN_SHARE * self._release_timeout)
-        while lease and not lease.alone and not lease.take_turn(turn):
-            if self._tree.ended or self._cancel.level >= Level.STOP or time.monotonic() >= until:
-                return
+        if any(watch.account.unsized.pids.keys() == {self.family.worker} for watch in given):
+            self._look_until(lambda: lease.take_turn(turn), self._release_timeout)
+        elif any(watch.account.may_have_a_twin for watch in given):
+            self._look_until(lambda: not doubt_from_twin(given, self._place.siblings), turn)
+            self.sampler.look()  # a twin may have had its fall and its verdict since the last reading
+
+    def _look_until(self, is_done: Callable[[], bool], seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not (is_done() or self._tree.ended or self._cancel.level >= Level.STOP or time.monotonic() >= until):
             self._tree.listen(_TURN_POLL_SECONDS)
             self.sampler.look()
 

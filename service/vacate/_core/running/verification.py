@@ -8,7 +8,6 @@ from typing import Protocol
 from vacate_monitors import processes, verdict
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.drivers import Driver
-from vacate_monitors.samples import TOLERANCE
 from vacate_monitors.verdict import Judgement, Verdict
 from vacate_monitors.watch import DeviceWatch
 
@@ -63,6 +62,20 @@ def with_holders(judgement: Judgement) -> Judgement:
     return dataclasses.replace(judgement, evidence=evidence)
 
 
+def doubt_from_twin(watches: Sequence[DeviceWatch], siblings: Siblings | None) -> Judgement | None:
+    """Stages of one size, as a map's workers are, cannot tell whose memory came back until all of it has."""
+    for watch in watches:
+        account = watch.account
+        if not (siblings and account.may_have_a_twin):
+            continue
+        for sibling in siblings.on([watch.uuid]) or ():
+            accounts = (one.account for one in sibling.baselines if one.uuid == watch.uuid)
+            if sibling.alive and any(map(account.may_be_confused_with, accounts)):
+                doubt = f"{account.label} has memory in use that may be the stage's or that of {sibling.describe()}"
+                return Judgement(Verdict.UNVERIFIED, f"{doubt}, which held as much")
+    return None
+
+
 class Verification:
     """The devices of a stage whose tree is dead."""
 
@@ -90,24 +103,11 @@ class Verification:
         found = {watch: watch.check() for watch in self._watches}
         judgement = verdict.combine(list(found.values()))
         if judgement.clear:
-            return self._twin_that_waits() or judgement
+            return doubt_from_twin(self._watches, self._siblings) or judgement
         doubtful = [
             watch.uuid for watch, one in found.items() if one.verdict is Verdict.UNVERIFIED and not watch.account.error
         ]
         return self._with_siblings(judgement, doubtful, self._siblings) if doubtful and self._siblings else judgement
-
-    def _twin_that_waits(self) -> Judgement | None:
-        """Stages of one size, as a map's workers are, cannot tell whose memory came back until all of it has."""
-        for watch in self._watches:
-            account = watch.account
-            if not (self._siblings and account.last_held and account.debts and account.debts.level > TOLERANCE):
-                continue
-            for sibling in self._siblings.on([watch.uuid]) or ():
-                accounts = (one.account for one in sibling.baselines if one.uuid == watch.uuid)
-                if sibling.alive and any(map(account.may_be_confused_with, accounts)):
-                    doubt = f"{account.label} has memory in use that may be the stage's or that of {sibling.describe()}"
-                    return Judgement(Verdict.UNVERIFIED, f"{doubt}, which held as much")
-        return None
 
     def _with_siblings(self, judgement: Judgement, doubtful: list[str], siblings: Siblings) -> Judgement:
         """A sibling's end may remove the doubt, so it is named, and a warm one is asked to leave."""
