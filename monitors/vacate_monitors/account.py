@@ -82,8 +82,7 @@ class Account(msgspec.Struct):
         """Whether a sibling still waits for as much as we have held, so that its fall could pass for ours."""
         if not (self.debts and sibling.debts):
             return False
-        theirs = sibling.entries
-        gone = (theirs.sizes.get(one) or 0 for one in theirs.likely_ours() if one not in self.entries.sizes)
+        gone = (size for entry, size in sibling.entries.possibly_ours().items() if entry not in self.entries.sizes)
         awaited = [size for size in (*sibling.debts.owed, *gone) if TOLERANCE < size <= self.debts.level + TOLERANCE]
         return self.has_held_any_of(awaited)
 
@@ -91,8 +90,7 @@ class Account(msgspec.Struct):
         return any(abs(size - ours) <= TOLERANCE for size in sizes for ours in self._sizes_held())
 
     def _sizes_held(self) -> list[int]:
-        entries = self.entries
-        return [*self.last_held, *filter(None, map(entries.sizes.get, (*entries.ours, *entries.candidates)))]
+        return [*self.last_held, *filter(None, self.entries.possibly_ours().values())]
 
     def add(self, sample: Sample) -> None:
         self.error = sample.error or self._what_is_missing(sample)

@@ -108,6 +108,10 @@ class Ownership(msgspec.Struct):
         choices = ([one for one, pids in self.candidates.items() if pid in pids] for pid in self.alive)
         return sorted({*self.ours, *(some[0] for some in choices if len(some) == 1)})
 
+    def possibly_ours(self) -> dict[int, int]:
+        """The sizes of our entries and of all candidates."""
+        return {entry: self._size(entry) for entry in (*self.ours, *self.candidates)}
+
     def _known(self) -> int:
         return sum(map(self._size, self.ours))
 

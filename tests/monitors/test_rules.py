@@ -164,3 +164,11 @@ def test_memory_in_doubt_that_the_worker_then_counts_is_not_taken_for_a_stranger
     account.add(sample(1, 1800, processes=ON_DEVICE, ending=True, unseen=True))
     account.add(sample(2, 1800, processes=ON_DEVICE, count=Count(1, 1650 * MiB)))
     assert (account.debts.base, account.debts.stranger_at) == (0, None)
+
+
+@pytest.mark.parametrize(("size", "confused"), [(1000, True), (3000, False)])
+def test_a_sibling_whose_candidate_has_left_may_be_a_twin_before_it_says_so(size, confused):
+    ours, theirs = Account.open("GPU 0", sample(0, 0)), Account.open("GPU 0", sample(0, 0))
+    theirs.add(sample(1, 1000 + size, {71: 1000, 72: size}, processes=ON_DEVICE))
+    ours.add(sample(2, 1000 + size, {71: 1000}, processes=ON_DEVICE))
+    assert ours.may_be_confused_with(theirs) == confused
