@@ -74,6 +74,11 @@ class Account(msgspec.Struct):
         return max(0, self.debts.level - self.debts.base) if self.debts and self.unsized.pids else None
 
     @property
+    def has_strangers_rise(self) -> bool:
+        """Whether memory that is in no entry has been put down to others, and is still in use."""
+        return bool(self.debts and self.debts.base - self.debts.floor > TOLERANCE)
+
+    @property
     def may_have_a_twin(self) -> bool:
         """Whether we have held memory, and the level has room for what a sibling of our size would have left."""
         return bool(self._sizes_held() and self.debts and self.debts.level > TOLERANCE)

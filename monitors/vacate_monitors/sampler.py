@@ -25,6 +25,7 @@ class Sampler:
     def __init__(self, family: Family, given: Sequence[DeviceWatch], others: OtherGpus, host: HostWatch) -> None:
         self.family, self.given, self.others, self.host = family, given, others, host
         self._carried = Endings()  # from a sample during which the tree never stood still
+        self.last_unseen_end = -math.inf  # of a process that may have held GPU memory
         self._family_changed = -math.inf
         self._glance_cost = 0.0
         self._began = time.monotonic()
@@ -93,6 +94,8 @@ class Sampler:
     def _enter(
         self, others: list[DeviceWatch], endings: Endings, counts: Mapping[str, Count], *, dead: bool = False
     ) -> None:
+        if endings.unseen:
+            self.last_unseen_end = time.monotonic()
         for watch in self.given:
             watch.enter(
                 None if dead else self.family.includes,
