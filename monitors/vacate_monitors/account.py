@@ -85,11 +85,18 @@ class Account(msgspec.Struct):
 
     def may_be_confused_with(self, sibling: "Account") -> bool:
         """Whether a sibling still waits for as much as we have held, so that its fall could pass for ours."""
+        return self.has_held_any_of(self._awaited_by(sibling))
+
+    def allow_for(self, sibling: "Account") -> None:
+        """What a sibling still waits for at our start is in the level, but will not stay there."""
+        if self.debts:
+            self.debts.floor = max(0, self.debts.floor - sum(self._awaited_by(sibling)))
+
+    def _awaited_by(self, sibling: "Account") -> list[int]:
         if not (self.debts and sibling.debts):
-            return False
+            return []
         gone = (size for entry, size in sibling.entries.possibly_ours().items() if entry not in self.entries.sizes)
-        awaited = [size for size in (*sibling.debts.owed, *gone) if TOLERANCE < size <= self.debts.level + TOLERANCE]
-        return self.has_held_any_of(awaited)
+        return [size for size in (*sibling.debts.owed, *gone) if TOLERANCE < size <= self.debts.level + TOLERANCE]
 
     def has_held_any_of(self, sizes: list[int]) -> bool:
         return any(abs(size - ours) <= TOLERANCE for size in sizes for ours in self._sizes_held())

@@ -133,7 +133,15 @@ def test_an_unseen_twins_release_just_as_the_worker_dies_is_not_its_own(gpu, tmp
     assert second.result(60) == pid and not published_early
 
 
-def test_a_release_of_the_same_size_just_as_a_child_dies_is_not_its_own(gpu, gate, stranger, tmp_path, monkeypatch):
+@pytest.mark.parametrize("twin_is_first", [False, True])
+def test_a_twins_release_just_as_a_child_dies_is_not_its_own(gpu, gate, stranger, tmp_path, monkeypatch, twin_is_first):
+    gpu.set(leak_bytes="all")
+    options = {"gpu_memory": "4GiB", "release_timeout": 400}
+    if twin_is_first:
+        first = in_background(vacate.stage(hold, **options), "1GiB", early_gate := Gate(tmp_path, "first"))
+        twin = early_gate.news()
+        early_gate.open()
+        wait_for(lambda: '"verifying"' in lease_text(tmp_path))
     monitors, waits, start, look_until = [], [], monitor.Monitor.start, monitor.Monitor._look_until
     monkeypatch.setattr(monitor.Monitor, "start", lambda one: (monitors.append(one), start(one)))
     monkeypatch.setattr(
@@ -142,15 +150,16 @@ def test_a_release_of_the_same_size_just_as_a_child_dies_is_not_its_own(gpu, gat
         lambda one, is_done, seconds: look_until(one, lambda: waits.append(is_done()) or waits[-1], seconds),
     )
     monkeypatch.setattr(monitor, "_LONGEST_TURN", 100)
-    gpu.set(leak_bytes="all")
-    run = in_background(vacate.stage(through_a_child, gpu_memory="4GiB", release_timeout=400), "1GiB", gate)
-    child, twin = gate.news(), stranger("1GiB", listed=False)
+    run, child = in_background(vacate.stage(through_a_child, **options), "1GiB", gate), gate.news()
+    if not twin_is_first:
+        (unlisted := stranger("1GiB", listed=False)).leave()
+        twin = unlisted.pid
     wait_for(lambda: all(f'"{key}":{GiB + CONTEXT}' in lease_text(tmp_path) for key in ("base", "bytes")))
     with monitors[0]._looking:  # so that both changes come between the same two readings
+        give_back_leak_of(twin)
+        assert not twin_is_first or first.result(60) == twin
         gate.open()
         wait_for(lambda: not psutil.pid_exists(child))
-        twin.leave()
-        give_back_leak_of(twin.pid)
     wait_for(lambda: run.done() or waits.count(False) > 2)
     published_early = run.done()
     give_back_leak_of(child)
