@@ -1,4 +1,4 @@
-"""Short stages of one size, three at a time, judged by the simulator's ledger: twins.py COUNT [VIEW]..."""
+"""Short stages of one size, several at a time, judged by the simulator's ledger: twins.py COUNT [VIEW]..."""
 
 import collections
 import functools
@@ -18,16 +18,22 @@ from support import VIEWS, hold
 from vacate_monitors import drivers
 
 
-@vacate.stage(gpu_memory="2GiB", release_timeout=20)
-def work(seconds):
+def in_the_worker(seconds):
     pid = hold("512MiB")
     time.sleep(seconds)
     return pid
 
 
-def one_stage(rig, seed):
+def in_a_child(seconds):
+    if not (pid := os.fork()):
+        in_the_worker(seconds)
+        os._exit(0)
+    return os.waitpid(pid, 0)[0]
+
+
+def one_stage(rig, work, seed):
     try:
-        pid = work(random.Random(seed).uniform(0, 0.1))
+        pid = vacate.stage(work, gpu_memory="2GiB", release_timeout=20)(random.Random(seed).uniform(0, 0.1))
     except vacate.MemoryNotReleasedError:
         return "false alarm"
     return "early" if any(holding.pid == pid for holding in rig.holdings()) else "right"
@@ -36,13 +42,17 @@ def one_stage(rig, seed):
 def main(count, views):
     warnings.simplefilter("ignore")
     logging.disable()
-    for view in views:
+    with_sizes = [view for view in views if view in ("own", "host_pids")]  # elsewhere a child is in doubt anyway
+    for view, work in [*((view, in_the_worker) for view in views), *((view, in_a_child) for view in with_sizes)]:
         with tempfile.TemporaryDirectory() as folder, simgpu.Rig() as rig, rig.activate():
             rig.set(release_lag_ms=30, **VIEWS[view])
-            with mock.patch.dict(os.environ, VACATE_RUNTIME_DIR=f"{folder}/runtime"), ThreadPoolExecutor(3) as pool:
-                found = collections.Counter(pool.map(functools.partial(one_stage, rig), range(count)))
+            found = collections.Counter()
+            for at_a_time in (2, 3):
+                runtime = mock.patch.dict(os.environ, VACATE_RUNTIME_DIR=f"{folder}/runtime")
+                with runtime, ThreadPoolExecutor(at_a_time) as pool:
+                    found.update(pool.map(functools.partial(one_stage, rig, work), range(count // 2)))
             drivers.system().close()
-        print("twins", view, dict(found), flush=True)
+        print("twins", view, work.__name__, dict(found), flush=True)
 
 
 if __name__ == "__main__":
