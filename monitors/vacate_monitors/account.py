@@ -73,10 +73,9 @@ class Account(msgspec.Struct):
         """While some of our processes have no size: the most that they can be known to hold."""
         return max(0, self.debts.level - self.debts.base) if self.debts and self.unsized.pids else None
 
-    @property
-    def has_strangers_rise(self) -> bool:
-        """Whether memory that is in no entry has been put down to others, and is still in use."""
-        return bool(self.debts and self.debts.base - self.debts.floor > TOLERANCE)
+    def is_at_rest(self, *, trusts_start: bool) -> bool:
+        """Whether the part of the level that was put down to others has gone, or with `trusts_start`, its rise."""
+        return not self.debts or self.debts.base - (self.debts.floor if trusts_start else 0) <= TOLERANCE
 
     @property
     def may_have_a_twin(self) -> bool:
@@ -85,18 +84,11 @@ class Account(msgspec.Struct):
 
     def may_be_confused_with(self, sibling: "Account") -> bool:
         """Whether a sibling still waits for as much as we have held, so that its fall could pass for ours."""
-        return self.has_held_any_of(self._awaited_by(sibling))
-
-    def allow_for(self, sibling: "Account") -> None:
-        """What a sibling still waits for at our start is in the level, but will not stay there."""
-        if self.debts:
-            self.debts.floor = max(0, self.debts.floor - sum(self._awaited_by(sibling)))
-
-    def _awaited_by(self, sibling: "Account") -> list[int]:
         if not (self.debts and sibling.debts):
-            return []
+            return False
         gone = (size for entry, size in sibling.entries.possibly_ours().items() if entry not in self.entries.sizes)
-        return [size for size in (*sibling.debts.owed, *gone) if TOLERANCE < size <= self.debts.level + TOLERANCE]
+        awaited = [size for size in (*sibling.debts.owed, *gone) if TOLERANCE < size <= self.debts.level + TOLERANCE]
+        return self.has_held_any_of(awaited)
 
     def has_held_any_of(self, sizes: list[int]) -> bool:
         return any(abs(size - ours) <= TOLERANCE for size in sizes for ours in self._sizes_held())

@@ -21,7 +21,7 @@ class Debts(msgspec.Struct):
     level: int
     start: int
     base: int  # the level without us, as far as it is known
-    floor: int  # the lowest that `base` has been, or will be once earlier stages' memory is back
+    floor: int  # the lowest that `base` has been
     owed: list[int] = []
     doubts: list[int] = []  # amounts that may be ours or a stranger's
     partly_paid: int = 0  # debts of which a part came back at the death, so that no later fall has their size

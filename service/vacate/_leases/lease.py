@@ -62,6 +62,7 @@ class Lease:
             self.record.use = {uuid: DeviceUse([os.getpid()]) for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one
         self.is_learned = False  # those budgets came from `learned`
+        self.joined_others = False  # another lease held one of its devices when it was admitted
         self._file = LeaseFile(self.table, self.record.id)
         self._lock = threading.Lock()
         self._unwritten = self._over = False
@@ -128,6 +129,8 @@ class Lease:
             if decision.answer == "now":
                 me.state, me.devices, me.since = "running", list(decision.devices), time.time()
                 self.is_learned = bool(self._learned) and any(map(me.wanted.get, me.devices))
+                others = policy.Family(records).unrelated(me.id, me.parent)
+                self.joined_others = any({*one.devices} & {*me.devices} for one in others)
                 for uuid in me.devices:
                     # With no budget of its own, a stage inside a budget gets what is left of that.
                     if budget := me.wanted[uuid] or (parent and parent.wanted[uuid] and decision.room):

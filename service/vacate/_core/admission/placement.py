@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from vacate_monitors.drivers.readings import Device
 from vacate_monitors.other_gpus import OtherGpus
-from vacate_monitors.watch import DeviceWatch
 from vacate_stages.limits import confinement, environment
 from vacate_stages.limits.caps import Cap
 from vacate_stages.probe import ContextSizes
@@ -90,14 +89,6 @@ class Placement:
             limits = environment.Limits(listed, caps, sizes.command())
         learning = self.learner.variables(learned=self.has_learned_budget) if self.learner else {}
         return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id} | learning
-
-    def watch_own_gpus(self, context: RunContext) -> list[DeviceWatch]:
-        """Take their baselines. The leases are read first, so that none whose memory is in a baseline has gone."""
-        siblings = self.siblings.on(self.lease.record.devices) if self.lease and not self.lease.alone else None
-        watches = {one.memory_id: DeviceWatch.begin(context.driver, one, context.recorder) for one in self.devices}
-        for theirs in (one for sibling in siblings or () for one in sibling.baselines if one.uuid in watches):
-            watches[theirs.uuid].account.allow_for(theirs.account)
-        return list(watches.values())
 
     def watch_other_gpus(self, context: RunContext) -> OtherGpus:
         given = {uuid for device in self.devices for uuid in (device.uuid, device.memory_id)}

@@ -102,8 +102,8 @@ class Monitor:
             self._look_until(lambda: lease.take_turn(turn), self._release_timeout)
             return
         # A child cannot be kept alive, so what looks like another's memory may by now be that of a child.
-        left = self.sampler.last_unseen_end + turn - time.monotonic()
-        self._look_until(lambda: not any(watch.account.has_strangers_rise for watch in given), left)
+        left, trusts_start = self.sampler.last_unseen_end + turn - time.monotonic(), not lease.joined_others
+        self._look_until(lambda: all(watch.account.is_at_rest(trusts_start=trusts_start) for watch in given), left)
         if any(watch.account.may_have_a_twin for watch in given):
             self._look_until(lambda: not doubt_from_twin(given, self._place.siblings), turn)
             self.sampler.look()  # a twin may have had its fall and its verdict since the last reading

@@ -386,7 +386,7 @@ def _take_baselines(spec: StageSpec, place: Placement, context: RunContext) -> t
     """A device that cannot be read is refused, or else noted in the placement as unwatched."""
     context.cancel.check()
     try:
-        return place, place.watch_own_gpus(context)
+        return place, [DeviceWatch.begin(context.driver, device, context.recorder) for device in place.devices]
     except UnreadableError as error:
         if spec.options.on_unreleased == "raise":
             raise devices.unreadable(spec.who, str(error)) from None
