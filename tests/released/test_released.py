@@ -1,5 +1,6 @@
 """What each release stored still opens. Its fixture is in a folder named after its commit."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -9,31 +10,42 @@ from pathlib import Path
 
 import pytest
 
+import jobs
 import vacate
 import vacate.tft
 from simgpu import GiB
 from support import CONTEXT, ROOT, cli, hold
+from vacate._core.running.verification import Verification
 from vacate._store import items
 from vacate._store.workspace import Workspace
+from vacate_monitors import drivers, traces
+from vacate_stages.probe import ContextSizes
 
 HERE = Path(__file__).parent
+LATEST = HERE / "8cc4a16"  # the first fixture with logs, checkpoints, a transform and a trace
 BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+with_maps = pytest.mark.parametrize("stored", ["50daa2e", "8cc4a16"], indirect=True)
+only_the_latest = pytest.mark.parametrize("stored", [LATEST.name], indirect=True)
 
 
 def as_if_written_here(text):
     return text.replace("/tmp/vacate-released", os.getcwd()).replace("BOOT", BOOT)
 
 
-@pytest.fixture(params=["f3a195d", "50daa2e"])
+@pytest.fixture(params=["f3a195d", "50daa2e", "8cc4a16"])
 def stored(request):
     return HERE / request.param
 
 
 @pytest.fixture
 def workspace(stored):
-    """The stored workspace, with the paths and file times that it would have had here."""
     shutil.copy(HERE / "job.py", ".")
-    root = Path(shutil.copytree(stored / "workspace", "workspace"))
+    return copied(stored / "workspace")
+
+
+def copied(stored_workspace):
+    """The flags for a copy of it, with the paths and file times that it would have had here."""
+    root = Path(shutil.copytree(stored_workspace, stored_workspace.name))
     for path in root.rglob("*.json*"):
         path.write_text(as_if_written_here(path.read_text()))
     for path in [*root.glob("published/*"), *root.glob("withheld/*")]:
@@ -56,7 +68,7 @@ def old_release(stored, tmp_path):
 
 
 @pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)
-def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_against_its_stored_baseline(gpu, old_release, knobs):
+def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_from_what_it_stored(gpu, stored, old_release, knobs):
     """The release writes it here, since resume keys cover this Python's bytecode and its installed packages."""
     workspace = ["--workspace", "workspace"]
 
@@ -67,7 +79,7 @@ def test_a_workspace_resumes_and_its_withheld_attempt_is_verified_against_its_st
     gpu.set(hold_release=1, **knobs)
     shutil.copy(HERE / "job.py", ".")
     assert cli("run", "job.py", *workspace, env=old_release()).returncode == 3
-    assert json.loads(next(Path("workspace/withheld").iterdir()).read_text())["format"] == 1
+    assert json.loads(next(Path("workspace/withheld").iterdir()).read_text())["format"] == 1 + (stored == LATEST)
     assert resume() in (
         [("reused", "no_gpu"), ("withheld", one)] for one in ("held", "unverified" if knobs else "held")
     )
@@ -115,13 +127,14 @@ def test_every_stored_manifest_opens_with_its_verdict_and_what_is_owed(workspace
     assert len({one.subject for one in manifests.values()} - {""}) == 2
 
 
-def test_the_stored_notes_on_a_maps_workers_open(tmp_path):
-    (attempt,) = (HERE / "50daa2e/map-workspace/attempts").iterdir()
+@with_maps
+def test_the_stored_notes_on_a_maps_workers_open(stored):
+    (attempt,) = (stored / "map-workspace/attempts").iterdir()
     (note,) = items.workers_in(attempt).values()
     assert note.judgement.verdict == "held" and note.baselines[0].account.debts.owed == [note.judgement.held]
 
 
-@pytest.mark.parametrize("stored", ["50daa2e"], indirect=True)
+@with_maps
 def test_a_withheld_map_resumes_and_its_learned_budget_is_found(gpu, old_release):
     def run(*flags):
         (report,) = json.loads(cli("run", "map_job.py", "--json", *flags).stdout)["reports"]
@@ -147,6 +160,7 @@ def test_a_dead_lease_of_an_earlier_release_is_removed_and_the_totals_go_on(gpu,
     assert json.loads(cli("status", "--json").stdout)["verdicts"] == before | {"released": before["released"] + 1}
 
 
+@pytest.mark.parametrize("stored", ["f3a195d", "50daa2e"], indirect=True)
 def test_a_running_stage_of_an_earlier_release_gives_a_clear_error(gpu, gate, program, tmp_path, old_release):
     code = f"import support, vacate; vacate.stage(support.hold)('1GiB', support.Gate({str(tmp_path)!r}))"
     theirs = program(code, env=old_release())
@@ -156,3 +170,55 @@ def test_a_running_stage_of_an_earlier_release_gives_a_clear_error(gpu, gate, pr
     assert "another release" in cli("status", "--json").stdout
     gate.open()
     assert theirs.wait() == 0 and vacate.stage(hold)("1GiB")
+
+
+@pytest.mark.parametrize(("left_behind", "verdict"), [("1GiB", "held"), (None, "released")])
+def test_a_stored_count_is_verified_beside_the_stranger_that_was_there(gpu, stranger, left_behind, verdict):
+    gpu.set(hide_processes=1)
+    for size in filter(None, ["3GiB", left_behind]):
+        stranger(size)
+    manifests = {path.parent.name: one for path, one in Workspace(copied(LATEST / "unsized-workspace")[1]).manifests()}
+    assert Verification.restore(drivers.system(), manifests["withheld"].baselines, None).check().verdict == verdict
+
+
+def test_stored_logs_files_commands_and_traces_open():
+    assert "publishing" in cli("logs", *copied(LATEST / "files-workspace")).stdout
+    assert (pickle.loads((LATEST / "command.pickle").read_bytes())() / "out").read_text() == "ran\n"
+    assert pickle.loads((LATEST / "withheld-call/value").read_bytes()) > 1
+    (context,) = (LATEST / "contexts").iterdir()
+    assert ContextSizes(context.parent).get(context.stem) == CONTEXT
+    replayed = traces.replay(traces.decode((LATEST / "trace.jsonl").read_bytes()))
+    assert {judgement.verdict for _, _, judgement, _ in replayed} == {"released"} and len(replayed) == 6
+
+
+def test_a_stored_publish_to_folder_is_known_as_ours_and_replaced():
+    public = Path(shutil.copytree(LATEST / "public", "public"))
+    ((_, modified),) = json.loads((public / ".latest.vacate.json").read_text())["versions"][0].values()
+    os.utime(public / "latest/copy.txt", ns=(modified, modified))
+    vacate.stage(lambda: (vacate.output_dir() / "new").write_text("new"), publish_to="public/latest")()
+    assert os.listdir(public / "latest") == ["new"]
+
+
+@only_the_latest
+def test_a_checkpoint_and_a_list_of_reads_are_used_on_resume(old_release):
+    def resume():
+        reports = json.loads(cli("run", "files_job.py", "--resume", "--json").stdout)["reports"]
+        return {one["stage"]: one["status"] for one in reports}
+
+    shutil.copy(HERE / "files_job.py", ".")
+    Path("input.txt").write_text("read")
+    assert cli("run", "files_job.py", "--keep-going", env=old_release()).returncode == 1
+    assert resume() == {"publish": "reused", "go_on": "succeeded"}
+    Path("input.txt").write_text("changed")
+    assert resume() == {"publish": "succeeded", "go_on": "reused"}
+
+
+@pytest.mark.xdist_group("tensorflow")
+def test_a_stored_transform_opens_and_is_applied_to_new_rows():
+    stored = pickle.loads((LATEST / "transformed.pickle").read_bytes())
+    root = shutil.copytree(LATEST / "transform", os.path.abspath("transform"))
+    files = {"train": [f"{root}/splits/train/part-00000.tfrecord"]}
+    stored = dataclasses.replace(stored, transform_dir=f"{root}/transform", files=files)
+    assert sorted(stored.vocabularies["word"]) == [*"abcd"] and "word" in stored._repr_html_()
+    again = vacate.tft.transform(stored, jobs.write_rows("rows.csv", 12))
+    assert again.table().equals(stored.table())
