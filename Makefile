@@ -54,8 +54,9 @@ soak: $(VENV)/ready
 
 campaign: $(VENV)/ready
 	$(BIN)/python tests/sharing/histories.py 20000
+	$(BIN)/python tests/sharing/shared_histories.py 1000
 	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/campaign.py 200
-	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/twins.py 1200
+	PYTHONPATH=$(abspath tests):$(abspath tests/simgpu) $(BIN)/python tests/sharing/lanes.py 800
 
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready

@@ -1,5 +1,5 @@
 # An image for GPU jobs and for the node service. Build it from the repository's root:
-#   docker build -f deploy/Dockerfile -t vacate:0.2.0 .
+#   docker build -f deploy/Dockerfile -t vacate:0.3.0 .
 FROM python:3.11-slim-bookworm
 
 # The NVIDIA container runtime adds the driver. "utility" brings NVML, without which nothing can be verified.

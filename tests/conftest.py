@@ -78,7 +78,7 @@ def samples(monkeypatch):
             support.wait_for(lambda: len(self) >= enough)
 
     seen, add = Samples(), Account.add
-    monkeypatch.setattr(Account, "add", lambda account, sample: (add(account, sample), seen.append(sample)))
+    monkeypatch.setattr(Account, "add", lambda account, sample: (add(account, sample), seen.append(sample))[0])
     return seen
 
 

@@ -19,14 +19,14 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       initContainers:
         - name: open-runtime-folder # Kubernetes makes it for root alone
-          image: vacate:0.2.0
+          image: vacate:0.3.0
           command: [sh, -c, "chgrp 10001 /run/vacate && chmod 2775 /run/vacate"]
           securityContext: {runAsUser: 0}
           volumeMounts:
             - {name: runtime, mountPath: /run/vacate}
       containers:
         - name: serve
-          image: vacate:0.2.0
+          image: vacate:0.3.0
           args: [serve, --host, 0.0.0.0]
           env:
             - {name: VACATE_RUNTIME_DIR, value: /run/vacate}

@@ -14,7 +14,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
       containers:
         - name: pipeline
-          image: vacate:0.2.0
+          image: vacate:0.3.0
           args: [run, /data/pipeline.py, --workspace, /data/workspace, --resume]
           env:
             - {name: VACATE_RUNTIME_DIR, value: /run/vacate}

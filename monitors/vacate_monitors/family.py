@@ -1,5 +1,6 @@
 """Follow a stage's processes through /proc: which of them use CUDA, and whether one has ended unseen."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from . import processes
@@ -24,9 +25,9 @@ class Endings(NamedTuple):
 
 
 class Family:
-    def __init__(self, root: int, worker: int) -> None:
-        """`root` adopts every orphan of the tree, and is no part of it."""
-        self.root, self.worker = root, worker
+    def __init__(self, root: int, worker: int, has_ended: Callable[[], bool] = lambda: False) -> None:
+        """`root` adopts every orphan of the tree, and is no part of it. Once the tree `has_ended`, it forks another."""
+        self.root, self.worker, self._has_ended = root, worker, has_ended
         first = processes.find(worker)
         self.alive: list[Process] = [first] if first else []
         self.cuda: dict[int, CudaUse] = {}
@@ -97,6 +98,7 @@ class Family:
         for _ in range(_MOST_SEARCHES):
             reaped = self._pages_reaped_by_root()
             found = [] if dead else processes.descendants(self.root)
+            found = [] if self._has_ended() else found
             if dead or reaped == self._pages_reaped_by_root():
                 break
         return found, reaped + sum(one.reaped_faults + one.faults * one.exiting for one in found)

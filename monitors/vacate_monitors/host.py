@@ -21,7 +21,7 @@ class HostWatch:
         self.peak: int | None = None
         self.processes_at_peak = 0
         self.used = Series()
-        self._worker, self._budget = worker, budget
+        self._worker, self.budget = worker, budget
         self._most_mapped: dict[tuple[int, int], int] = {}
         self._private: dict[int, int] = {}
         self._first_seen: dict[tuple[int, int], tuple[int, int]] = {}
@@ -71,7 +71,7 @@ class HostWatch:
         return resident - mapped, status.get("VmHWM", resident) - self._most_mapped[key]
 
     def _measure_forks(self, forks: Sequence[Process], at_most: int) -> None:
-        urgent = self._budget is not None and at_most > self._budget
+        urgent = self.budget is not None and at_most > self.budget
         began = time.monotonic()
         share = _EXACT_SHARE_NEAR_BUDGET if urgent else _EXACT_SHARE
         if not forks or began < self._exact_at + self._exact_cost / share:

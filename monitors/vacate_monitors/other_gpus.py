@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 
 from . import processes
+from .bookkeeper import SharedBook
 from .drivers import Driver
 from .family import Endings, Family
 from .samples import TOLERANCE, Count
@@ -20,13 +21,21 @@ _SECONDS_BETWEEN_LOOKS = 1.0  # while no process ends
 
 class OtherGpus:
     def __init__(
-        self, driver: Driver, given: Collection[str], names: Collection[str], leased: Callable[[str], bool]
+        self,
+        driver: Driver,
+        *,
+        title: str,
+        given: Collection[str],
+        names: Collection[str],
+        leased: Callable[[str], bool],
+        book_of: Callable[[str], SharedBook],
     ) -> None:
         """Make it just before the stage starts. `given` has its devices' UUIDs, and `names` their names for CUDA."""
         self.watches: list[DeviceWatch] = []
         self.used: list[DeviceWatch] = []  # those on which the stage has, or may have, held memory
         self.worker_contexts: Collection[str] = ()  # UUIDs with no prefix
         self._driver, self._given, self._names, self._leased = driver, given, {*names, "", "-1"}, leased
+        self._title, self._book_of = title, book_of
         self._unconfined: set[int] = set()
         self._problem: str | None = None
         self._had_cuda = False
@@ -46,7 +55,7 @@ class OtherGpus:
             try:
                 if device.problem:
                     raise UnreadableError(f"{device.label}: {device.problem}")
-                watches.append(DeviceWatch.begin(self._driver, device))
+                watches.append(DeviceWatch.begin(self._driver, device, self._title, None))
             except UnreadableError as error:
                 self._problem = str(error)
         self.watches = watches
@@ -86,9 +95,9 @@ class OtherGpus:
         self._unconfined = {one.pid for one in family.alive if self._is_unconfined(one.pid)}
         self._had_cuda |= bool(self._unconfined & family.cuda.keys())
         for watch in watches:
-            account, debts = watch.account, watch.account.debts
-            was_idle = debts is not None and debts.base <= TOLERANCE and not account.entries.sizes
-            rose = debts is not None and (watch.reading.used or 0) > debts.level + TOLERANCE
+            account, level = watch.account, watch.account.level
+            was_idle = level is not None and account.base <= TOLERANCE and not account.entries.sizes
+            rose = level is not None and (watch.reading.used or 0) > level + TOLERANCE
             # A program can change its own environment, which /proc does not show.
             anyone = watch in self.used or (was_idle and rose and not self._leased(watch.uuid))
             pids = self._unconfined | account.unsized.running
@@ -104,10 +113,11 @@ class OtherGpus:
             )
             if watch not in self.used and self._is_used(watch):
                 self.used.append(watch)
+                watch.keeper.shared = self._book_of(watch.uuid)
 
     def _is_used(self, watch: DeviceWatch) -> bool:
         account = watch.account
-        if account.entries.ours or (account.debts and account.debts.total) or watch.uuid[4:] in self.worker_contexts:
+        if account.entries.ours or watch.still_out > TOLERANCE or watch.uuid[4:] in self.worker_contexts:
             return True
         unknown = bool(account.error) and not watch.reading.torn
         return bool(account.entries.candidates) or (

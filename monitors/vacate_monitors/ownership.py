@@ -4,22 +4,12 @@ An entry is ours if /proc says so. Where the driver lists another namespace's PI
 process of ours is starting CUDA is a *candidate* for that process, and its leaving as the process dies confirms it.
 """
 
-from typing import NamedTuple
-
 import msgspec
 
 from .samples import Sample
 from .views import View
 
 UNSEEN = 0  # stands for the PID of a process that came and went between two samples
-
-
-class Departures(NamedTuple):
-    """The sizes of the entries that have left the list since the last sample."""
-
-    ours: list[int]
-    others: list[int]
-    shrunk: int  # how much smaller our remaining entries have become
 
 
 class Ownership(msgspec.Struct):
@@ -34,7 +24,8 @@ class Ownership(msgspec.Struct):
     alive: dict[int, int] = {}  # for each process with CUDA loaded: in how many samples it has had a context, up to 2
     dying: set[int] = set()
 
-    def update(self, sample: Sample) -> Departures:
+    def update(self, sample: Sample) -> set[int]:
+        """Gives the entries of ours that have left the list since the last sample."""
         before, self.sizes = self.sizes, sample.entries or {}
         self.dying = (self.dying | self.alive.keys()) - sample.processes.keys() if sample.ending else set()
         self._sort_newcomers(sample, self.sizes.keys() - before.keys())
@@ -52,11 +43,7 @@ class Ownership(msgspec.Struct):
         self.outlasting = {entry: peak for entry, peak in self.outlasting.items() if entry in self.candidates}
         self.peak = max(self.peak, self._known())
         self.peaks = {one: max(self.peaks.get(one, 0), self.least(including=one)) for one in self.candidates}
-        return Departures(
-            [size for entry in ours if (size := before[entry])],
-            [size for entry in gone - ours if (size := before[entry])],
-            sum(max(0, (before.get(entry) or 0) - self._size(entry)) for entry in (*self.ours, *self.candidates)),
-        )
+        return ours
 
     def _sort_newcomers(self, sample: Sample, newcomers: set[int]) -> None:
         for entry in newcomers & sample.ours.keys():
@@ -107,10 +94,6 @@ class Ownership(msgspec.Struct):
         """Our entries, with each that is a live process's only candidate."""
         choices = ([one for one, pids in self.candidates.items() if pid in pids] for pid in self.alive)
         return sorted({*self.ours, *(some[0] for some in choices if len(some) == 1)})
-
-    def possibly_ours(self) -> dict[int, int]:
-        """The sizes of our entries and of all candidates."""
-        return {entry: self._size(entry) for entry in (*self.ours, *self.candidates)}
 
     def _known(self) -> int:
         return sum(map(self._size, self.ours))

@@ -167,14 +167,12 @@ def _holds_device(pid: int) -> bool:
     return bool(_DEVICE_FILE.search(maps) or _GPU_LIBRARY.search(maps))
 
 
-@functools.cache
-def cgroup_folder() -> bytes | None:
-    """That of this process, under cgroup v2."""
+def pid_namespace() -> int:
+    """Equal for processes that know each other by the same PIDs."""
     try:
-        found = re.search(rb"(?m)^0::(/.*)$", read_file("self", "cgroup"))
-    except OSError:
-        return None
-    return b"/sys/fs/cgroup" + found[1].rstrip(b"/") if found else None
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:  # a kernel without namespaces
+        return 0
 
 
 @functools.cache

@@ -22,17 +22,15 @@ class Count(msgspec.Struct, frozen=True):
 
     pid: int
     size: int
-    beside_siblings: bool = False
 
 
 class Sample(msgspec.Struct, frozen=True, omit_defaults=True):
     """It is stored too, as a line of a trace."""
 
-    at: float
+    at: float  # by the monotonic clock, which all processes of a machine share
     used: int | None = None  # None: the device has no total
     entries: dict[int, int | None] | None = None  # bytes by listed ID; None: the list was refused
     error: str | None = None  # the reading failed, and says nothing else
-    cgroup: int | None = None  # the use of our cgroup, where the driver keeps that
     ours: dict[int, int] = {}  # the PID behind each new entry that /proc shows to be the stage's
     outsiders: frozenset[int] = frozenset()  # entries that /proc or a sibling's lease shows to be another's
     processes: dict[int, CudaUse] = {}  # the stage's live processes that have CUDA loaded, by PID
@@ -40,6 +38,12 @@ class Sample(msgspec.Struct, frozen=True, omit_defaults=True):
     ending: bool = False  # a process of the stage is ending, or has ended since the last sample
     unseen: bool = False  # and it may have taken memory after it was last looked at
     count: Count | None = None
+    again: "Sample | None" = None  # a later reading for the book, where another stage's overtook this one
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        """The entries that have one."""
+        return {entry: size for entry, size in (self.entries or {}).items() if size}
 
     @property
     def level(self) -> int | None:

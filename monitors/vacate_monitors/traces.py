@@ -4,16 +4,20 @@ Sizes are bytes. It has no names of users, hosts, programs or files, and no devi
 """
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 
+from .account import Account
+from .book import Book, Note
 from .samples import Sample
-from .verdict import Judgement, Verdict, judge_samples
+from .verdict import Judgement, Verdict, judge
+
+FORMAT: Final = 2  # in format 1, a scenario has only one stage
 
 
 class Header(msgspec.Struct, tag="header"):
-    format: Literal[1]
+    format: Literal[1, 2]
     driver: str | None
     gpu: str
     capacity: int | None
@@ -21,13 +25,14 @@ class Header(msgspec.Struct, tag="header"):
 
 
 class Scenario(msgspec.Struct, tag="scenario"):
-    """The lines up to the next result are its. Their times are seconds since its start."""
+    """The lines up to the next scenario are its, in the book's order. Their times are seconds since its start."""
 
     name: str
 
 
 class Look(msgspec.Struct, tag="sample"):
     sample: Sample
+    stage: int = 0
 
 
 class Event(msgspec.Struct, tag="event"):
@@ -40,6 +45,7 @@ class Result(msgspec.Struct, tag="result"):
     peak: int | None
     outcome: str  # how the stage ended, which `vacate doctor` compares with what it should have done
     used_later: int | None  # the device's use a moment after the verdict, which shows a release that came too early
+    stage: int = 0
 
 
 Line = Header | Scenario | Look | Event | Result
@@ -53,15 +59,47 @@ def decode(text: bytes) -> list[Line]:
     return msgspec.json.Decoder(Line).decode_lines(text)
 
 
-def replay(lines: Iterable[Line]) -> list[tuple[Scenario, list[Sample], Judgement, Result]]:
-    """Each scenario that ran, with the verdict that today's rules give it."""
-    found: list[tuple[Scenario, list[Sample], Judgement, Result]] = []
-    scenario, samples = Scenario(""), list[Sample]()
+class Replay:
+    """The rules applied to the samples of several stages on one device, with no driver and no files."""
+
+    def __init__(self) -> None:
+        self.accounts: dict[int, Account] = {}
+        self.book: Book | None = None
+
+    def add(self, stage: int, sample: Sample) -> Judgement:
+        """Gives the stage's verdict, which holds if its tree is dead. Its first sample is from before its start."""
+        if account := self.accounts.get(stage):
+            note = account.add(sample)
+        else:
+            account = self.accounts[stage] = Account.open(f"stage {stage}", "the GPU", sample)
+            note = None if sample.level is None else Note(account.stage, account.title)
+        self.book = self.book or Book.open(sample)
+        if note:
+            self.book = self.book.after(sample, note)
+        return judge(account, self.book)
+
+    def end(self, stage: int, at: float) -> None:
+        """The stage has its verdict."""
+        assert self.book
+        self.book = self.book.without(self.accounts[stage].stage, at)
+
+
+class Replayed(NamedTuple):
+    scenario: Scenario
+    verdicts: list[tuple[Sample, Judgement]]  # by today's rules, after each sample of one stage
+    result: Result  # what that stage got when it was recorded
+
+
+def replay(lines: Iterable[Line]) -> list[Replayed]:
+    """One for each stage that ran."""
+    found: list[Replayed] = []
+    scenario, rules, verdicts = Scenario(""), Replay(), dict[int, list[tuple[Sample, Judgement]]]()
     for line in lines:
         if isinstance(line, Scenario):
-            scenario, samples = line, []
+            scenario, rules, verdicts = line, Replay(), {}
         elif isinstance(line, Look):
-            samples.append(line.sample)
-        elif isinstance(line, Result) and samples:
-            found.append((scenario, samples, judge_samples("the GPU", samples), line))
+            verdicts.setdefault(line.stage, []).append((line.sample, rules.add(line.stage, line.sample)))
+        elif isinstance(line, Result) and line.stage in verdicts:
+            rules.end(line.stage, verdicts[line.stage][-1][0].at)
+            found.append(Replayed(scenario, verdicts[line.stage], line))
     return found

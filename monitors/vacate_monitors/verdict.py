@@ -1,4 +1,4 @@
-"""Decide from an account whether a finished stage has given its GPU memory back.
+"""Decide from a stage's account and its device's book whether a finished stage has given its GPU memory back.
 
 Nothing here calls the driver or sleeps, so a recorded trace gets the verdict that its stage got.
 A reading that failed is never evidence of release: it yields ``unverified``.
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from .account import Account
-from .debts import Debts
+from .amounts import Amount, near
+from .book import Book
 from .ownership import UNSEEN
-from .samples import TOLERANCE, Sample
+from .samples import TOLERANCE
 from .units import format_size
 from .views import advice_for
 
@@ -44,27 +45,19 @@ class Judgement:
         return self.verdict in (Verdict.RELEASED, Verdict.NO_GPU)
 
 
-def judge_samples(label: str, samples: Sequence[Sample]) -> Judgement:
-    """The verdict on samples that begin just before a stage's start, and end after its whole tree's death."""
-    account = Account.open(label, samples[0])
-    for sample in samples[1:]:
-        account.add(sample)
-    return judge(account)
-
-
-def judge(account: Account) -> Judgement:
-    """The account's last sample must be from after the tree's death."""
-    verdict, evidence, held = _weigh(account)
+def judge(account: Account, book: Book) -> Judgement:
+    """Both must have had a sample from after the tree's death."""
+    verdict, evidence, held = _weigh(account, book)
     advice = "" if verdict is Verdict.RELEASED or account.error else advice_for(account.view)
-    waits_in_vain = not (account.debts or account.error or account.entries.ours or account.entries.candidates)
-    return Judgement(verdict, evidence, held, waits_in_vain and verdict is not Verdict.RELEASED, advice)
+    can_change = account.level is not None or account.error or account.entries.ours or account.entries.candidates
+    return Judgement(verdict, evidence, held, not can_change and verdict is not Verdict.RELEASED, advice)
 
 
 _Finding = tuple[Verdict, str, int | None]
 
 
-def _weigh(account: Account) -> _Finding:
-    label, entries, debts = account.label, account.entries, account.debts
+def _weigh(account: Account, book: Book) -> _Finding:
+    label, entries = account.label, account.entries
     if account.error:
         return Verdict.UNVERIFIED, f"{label} could not be read: {account.error}", None
     has_one_candidate = [UNSEEN in pids for pids in entries.candidates.values()] == [False]
@@ -75,37 +68,42 @@ def _weigh(account: Account) -> _Finding:
         return Verdict.HELD, f"{label} still lists the stage's dead {_processes(listed)}", held
     if entries.candidates:
         return Verdict.UNVERIFIED, f"{label} lists {_processes(entries.candidates)}, which may be the stage's", None
-    if debts is None:
+    if account.level is None:
         return _weigh_without_total(account)
-    if not (debts.total or account.unsized.pids):
-        if account.has_held_any_of(account.remains):
-            doubt = f"{label} has memory in use that may be the stage's or that of an ended program, which held as much"
-            return Verdict.UNVERIFIED, doubt, None
-        return Verdict.RELEASED, _how_it_came_back(account, debts), 0
-    # Managed memory is in no entry, and so may be in no cgroup's figure either.
-    if account.cgroup is not None and account.cgroup <= TOLERANCE and not account.peak_with_managed:
-        return Verdict.RELEASED, f"the driver counts no memory of {label} for the stage's cgroup", 0
-    return _weigh_debts(account, debts)
+    if awaited := book.awaited_by(account.stage):
+        return _weigh_what_is_out(account, book, awaited)
+    if hiding := book.may_hide(account.stage):
+        doubt = f"a process of the stage ended unseen while {label} had yet to get back the memory of"
+        return Verdict.UNVERIFIED, f"{doubt} {_others(account, hiding) or 'another program'}", None
+    return Verdict.RELEASED, _how_it_came_back(account, book), 0
 
 
-def _weigh_debts(account: Account, debts: Debts) -> _Finding:
-    label, excess = account.label, debts.level - debts.base
-    if excess > TOLERANCE and debts.total > sum(debts.doubts) and not (debts.contested or account.unsized.pids):
-        held = min(excess, debts.total)
-        return Verdict.HELD, f"{label} has not got back {format_size(held)} that the stage's processes held", held
-    if excess > TOLERANCE:
-        doubt = f"{label} has {format_size(excess)} in use that may be the stage's or another program's"
-    elif excess < -TOLERANCE:
+def _weigh_what_is_out(account: Account, book: Book, awaited: list[Amount]) -> _Finding:
+    label, first = account.label, min(awaited, key=lambda one: one.before.at)
+    later = (one for one in (*book.out, *book.taken) if one.before.at >= first.before.at and one not in awaited)
+    remains = min(
+        book.level - first.before.level - sum(one.likely_size for one in later), sum(one.likely_size for one in awaited)
+    )
+    if book.level < first.before.level - TOLERANCE:
         doubt = f"another program has freed memory on {label}, which may hide memory of the stage"
-    elif account.unsized.awaits_fall:
-        doubt = f"the use of {label} has not fallen since a process of the stage ended"
-    else:
+    elif near(book.level, first.before.level) and book.level < first.top - TOLERANCE:
         doubt = f"the use of {label} is back at baseline, but has not yet stayed there"
+    elif remains <= TOLERANCE:
+        doubt = f"the use of {label} has not fallen by what the stage held since its processes ended"
+    elif not all(one.is_doubtful for one in awaited):
+        return Verdict.HELD, f"{label} has not got back {format_size(remains)} that the stage's processes held", remains
+    else:
+        other = f"that of {names}" if (names := _others(account, awaited)) else "another program's"
+        doubt = f"{label} has {format_size(remains)} in use that may be the stage's or {other}"
     return Verdict.UNVERIFIED, doubt, None
 
 
-def _how_it_came_back(account: Account, debts: Debts) -> str:
-    label, change = account.label, debts.level - debts.start
+def _others(account: Account, amounts: list[Amount]) -> str:
+    return " or ".join(sorted({title for one in amounts for stage, title in one.left_by if stage != account.stage}))
+
+
+def _how_it_came_back(account: Account, book: Book) -> str:
+    label, change = account.label, book.level - account.start
     moved = abs(change) > TOLERANCE
     if account.was_unsized:
         fell = "has fallen by what the stage held" if moved else "is back at baseline"

@@ -1,4 +1,4 @@
-"""Read one device on a stage's behalf, and enter each sample in its account."""
+"""Read one device on a stage's behalf, and enter each sample in its account and in the device's book."""
 
 import collections
 import time
@@ -10,18 +10,21 @@ import msgspec
 from . import processes
 from .account import Account
 from .baseline import DeviceBaseline
+from .book import Book, Note
+from .bookkeeper import Bookkeeper, SharedBook
 from .drivers import Driver
 from .drivers.readings import Device, Reading, has_shrunk
-from .samples import TOLERANCE, Sample, total
+from .samples import Sample, total
 from .series import Series
 from .verdict import Judgement, judge
 
-Recorder = Callable[[str, Sample], None]  # is given a device's UUID and each of its samples
+Recorder = Callable[[Sample, int], None]  # is given each sample, and a number that sorts them as the book took them
 
 # A listed process that takes memory and frees it again between two queries fools the check for torn readings.
 # So beside listed processes, a change counts only once several readings agree, and many if one has been seen to free.
 _REPEATS, _REPEATS_UNDER_CHURN, _MOST_READINGS = 3, 12, 60
 _UNKNOWN_SECONDS = 3.0  # for which strangers that were there at the start are not yet trusted to stay still
+_RESTLESS_SECONDS = 30.0  # for which a stranger that has moved is expected to move again
 
 
 class UnreadableError(Exception):
@@ -31,12 +34,14 @@ class UnreadableError(Exception):
 class _Reader:
     def __init__(self, driver: Driver, uuid: str) -> None:
         self.last = Reading(error="it has not been read")
+        self.began = 0.0  # when the last reading did
         self._driver, self._uuid, self._churn = driver, uuid, False
 
     def read(self) -> bool:
         """Take a reading that can be relied on. True if it has another level or other entries than the last."""
         before, votes = _gist(self.last), collections.Counter[object]()
         for _ in range(_MOST_READINGS):
+            self.began = time.monotonic()
             earlier, self.last = self.last, self._driver.read(self._uuid)
             self._churn |= self.last.torn or has_shrunk(earlier.entries, self.last.entries)
             if self.last.error and self.last.torn:
@@ -57,19 +62,21 @@ def _gist(reading: Reading) -> object:
 
 
 class DeviceWatch:
-    def __init__(self, driver: Driver, uuid: str, account: Account) -> None:
-        self.uuid, self.account = uuid, account
+    def __init__(self, driver: Driver, uuid: str, account: Account, keeper: Bookkeeper) -> None:
+        self.uuid, self.account, self.keeper = uuid, account, keeper
         self.device: Device | None = None  # None if this goes on from a stored baseline
         self.first_entries = frozenset(account.entries.sizes)
         self.used = Series()  # the whole device's
         self.recorder: Recorder | None = None
         self.siblings_entries: set[int] = set()  # for the next sample
-        self._reader, self._began = _Reader(driver, uuid), time.time()
+        self._driver, self._reader, self._began = driver, _Reader(driver, uuid), time.monotonic()
         self._ended = self._judged = False
 
     @classmethod
-    def begin(cls, driver: Driver, device: Device, recorder: Recorder | None = None) -> "DeviceWatch":
-        """Take the baseline. Call it just before the stage starts."""
+    def begin(
+        cls, driver: Driver, device: Device, title: str, shared: SharedBook | None, recorder: Recorder | None = None
+    ) -> "DeviceWatch":
+        """Take the baseline. Call it just before the stage starts, and call `leave` once that has its verdict."""
         reader = _Reader(driver, device.memory_id)
         for _ in range(_REPEATS):
             reader.read()
@@ -79,20 +86,32 @@ class DeviceWatch:
         if first.error or (first.used is None and first.entries is None):
             cause = first.error or "NVML gives neither its memory nor its processes"
             raise UnreadableError(f"{device.label} cannot be read: {cause}")
-        watch = cls(driver, device.memory_id, Account.open(device.label, first))
+        account = Account.open(title, device.label, first)
+        watch = cls(driver, device.memory_id, account, Bookkeeper(account.stage, Book.open(first), shared))
         watch.device, watch.recorder, watch._reader = device, recorder, reader
-        watch._keep(first)
+        watch._keep(first, None if first.level is None else Note(account.stage, title))
         return watch
 
     @classmethod
-    def restore(cls, driver: Driver, stored: DeviceBaseline) -> "DeviceWatch":
-        watch = cls(driver, stored.uuid, _copy_of(stored.account))
+    def restore(cls, driver: Driver, stored: DeviceBaseline, shared: SharedBook) -> "DeviceWatch":
+        keeper = Bookkeeper(stored.account.stage, stored.book, shared, is_apart=stored.is_apart)
+        watch = cls(driver, stored.uuid, _copy_of(stored.account), keeper)
         watch.account.missed_an_end |= not stored.ended
         watch._ended = watch._judged = True
         return watch
 
     def baseline(self) -> DeviceBaseline:
-        return DeviceBaseline(2, self.uuid, processes.boot_id(), _copy_of(self.account), self._ended)
+        account, book = _copy_of(self.account), self.book.copy_for(self.account.stage)
+        return DeviceBaseline(3, self.uuid, processes.boot_id(), account, book, self._ended, self.keeper.is_apart)
+
+    @property
+    def book(self) -> Book:
+        return self.keeper.book
+
+    @property
+    def still_out(self) -> int:
+        """About how much memory the stage's ended processes have yet to give back."""
+        return sum(one.likely_size for one in self.book.awaited_by(self.account.stage))
 
     @property
     def reading(self) -> Reading:
@@ -112,8 +131,7 @@ class DeviceWatch:
             elif owner and processes.cuda_use(owner.pid):
                 outsiders.add(entry)
         sample = _sample_of(self.reading, ours=ours, outsiders=frozenset(outsiders), **about_the_tree)
-        self.account.add(sample)
-        self._keep(sample)
+        self._keep(sample, self.account.add(sample))
         self._ended = is_ours is None
 
     def check(self) -> Judgement:
@@ -122,26 +140,39 @@ class DeviceWatch:
             self.read()
             self.enter(None, ending=not self._ended, unseen=not self._ended)
         self._judged = True
-        return judge(self.account)
+        return judge(self.account, self.book)
+
+    def leave(self) -> None:
+        self.keeper.leave(time.monotonic())
 
     @property
     def restless(self) -> bool:
         """Whether another program may well change the device at any moment."""
-        debts, now = self.account.debts, time.time()
-        if debts is None:
+        book, entries, now = self.book, self.account.entries, time.monotonic()
+        if (member := book.members.get(self.account.stage)) is None:
             return False
-        shared = debts.base > TOLERANCE or len(self.account.entries.sizes) > len(self.account.entries.ours)
-        return debts.is_restless(now) or (shared and now - self._began < _UNKNOWN_SECONDS)
+        has_unlisted = any(one.before.at < member.base.at for one in book.taken)
+        if has_unlisted and book.stranger_at is not None and now - book.stranger_at < _RESTLESS_SECONDS:
+            return True
+        return (has_unlisted or len(entries.sizes) > len(entries.ours)) and now - self._began < _UNKNOWN_SECONDS
 
-    def _keep(self, sample: Sample) -> None:
+    def _keep(self, sample: Sample, note: Note | None) -> None:
+        if note:
+            sample = self.keeper.enter(sample, note, self._reader.began, self._read_again)
         self.used.add(sample.used)
         if self.recorder:
-            self.recorder(self.uuid, sample)
+            self.recorder(sample, self.keeper.position)
+
+    def _read_again(self) -> Sample:
+        """With a reader of its own, since the stage's processes were looked at for the first reading only."""
+        reader = _Reader(self._driver, self.uuid)
+        reader.read()
+        return _sample_of(reader.last)
 
 
 def _sample_of(reading: Reading, **more: Any) -> Sample:
     entries = None if reading.entries is None else dict(reading.entries)
-    return Sample(time.time(), reading.used, entries, reading.error, reading.cgroup, **more)
+    return Sample(time.monotonic(), reading.used, entries, reading.error, **more)
 
 
 def _copy_of(account: Account) -> Account:

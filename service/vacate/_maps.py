@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
+from ._core import executors
+from ._core.context import RunContext
 from ._core.maps import mapping
-from ._core.running import executors
-from ._core.spec import RunContext, StageSpec
+from ._core.spec import MAP, StageSpec
 from ._display import notebook
 from ._nodes import BoundCall, Node
 from ._options import positive_count
@@ -31,7 +32,7 @@ class StageMap(Generic[T]):
     """Like the built-in `map`, with `kwargs` given to every item. `concurrency` is the most workers at once."""
 
     def __init__(self, spec: StageSpec) -> None:
-        self._spec = dataclasses.replace(spec, kind="map")
+        self._spec = dataclasses.replace(spec, service=MAP)
 
     @overload
     def __call__(

@@ -14,9 +14,9 @@ from ._core import warm
 from ._core.admission.deadlocks import DeadlockGuard
 from ._core.cancel import Cancel, Level, NotStarted
 from ._core.gate import Outcome, not_released
+from ._core.loaded_worker import LoadedWorker
 from ._core.randomness import Loan
 from ._core.request import Call, inherit
-from ._core.running.loaded_worker import LoadedWorker
 from ._core.spec import StageSpec
 from ._errors import MemoryLimitError, MemoryNotReleasedError, StageCrashedError, StageError
 from ._events import log

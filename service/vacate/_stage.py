@@ -17,9 +17,10 @@ from vacate_stages.reach import vars_of
 
 from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
+from ._core.context import RunContext
 from ._core.gate import Outcome
 from ._core.request import inherit
-from ._core.spec import RunContext, StageSpec
+from ._core.spec import SESSION, StageSpec
 from ._maps import StageMap
 from ._nodes import BoundCall, Node
 from ._options import Options, StageOptions
@@ -89,7 +90,7 @@ class Stage(Generic[P, T]):
 
     def session(self, /, *args: P.args, **kwargs: P.kwargs) -> StageSession[T]:
         """For a ``with`` block, which gets a handle on what the stage returns. That stays in the worker."""
-        return StageSession(dataclasses.replace(self._spec, kind="session"), args, kwargs)
+        return StageSession(dataclasses.replace(self._spec, service=SESSION), args, kwargs)
 
     def options(self, **options: Unpack[StageOptions]) -> "Stage[P, T]":
         """A copy of this stage with other options."""

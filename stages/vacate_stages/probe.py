@@ -35,7 +35,6 @@ class Probe:
     size: int | None  # as the process list gives it
     others_listed: bool  # an entry appeared with it
     others_sized: bool = False
-    in_cgroup: bool = False  # the driver counted it as its cgroup's
 
     @property
     def view(self) -> View:
@@ -67,8 +66,7 @@ def take_memory(memory_id: str) -> Probe:
     ours, newcomers = _our_sizes(after), (after.entries or {}).keys() - (before.entries or {}).keys()
     rise = None if after.used is None or before.used is None else after.used - before.used
     sized = any((after.entries or {})[one] for one in newcomers)
-    in_cgroup = before.cgroup is not None and (after.cgroup or 0) - before.cgroup >= PROBE_BYTES
-    return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers), sized, in_cgroup)
+    return Probe(rise, bool(ours), ours[0] if ours else None, bool(newcomers), sized)
 
 
 class _StoredContext(msgspec.Struct):

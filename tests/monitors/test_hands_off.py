@@ -13,6 +13,8 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import CONTEXT, VIEWS, Gate, hold, in_background, published, wait_for
+from vacate._core.running.monitor import Monitor
+from vacate_monitors import processes
 
 pytestmark = pytest.mark.filterwarnings("ignore:vacate. the watchdog cannot")
 every_view = pytest.mark.parametrize("view", VIEWS)
@@ -121,3 +123,14 @@ def test_managed_memory_raises_no_false_alarm(gpu, stranger, tmp_path, way):
     gate.open()
     report = call.result().report
     assert report.verdict == "released" and report.gpu_peak_bytes <= GiB + CONTEXT + 2 * MiB
+
+
+def test_the_supervisors_next_worker_is_not_taken_for_a_process_of_the_stage(gpu, monkeypatch, samples):
+    def look_too_late(monitor):
+        family = monitor._sampler.family
+        wait_for(lambda: {one.pid for one in processes.descendants(family.root)} - {family.worker})
+        monitor._sampler.look()
+
+    monkeypatch.setattr(Monitor, "see_it_leave", look_too_late)
+    vacate.stage(hold)("1GiB")
+    assert not any(sample.unseen for sample in samples)

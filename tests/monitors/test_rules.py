@@ -4,9 +4,8 @@ import itertools
 
 import pytest
 
-from vacate_monitors.account import Account
 from vacate_monitors.samples import Count, CudaUse, Sample
-from vacate_monitors.verdict import judge, judge_samples
+from vacate_monitors.traces import Replay
 
 MiB = 1 << 20
 ON_DEVICE = {1: CudaUse(context=True)}
@@ -16,11 +15,16 @@ def sample(at, used, entries=(), **more):
     return Sample(at, used * MiB, {entry: size and size * MiB for entry, size in dict(entries).items()}, **more)
 
 
+def judge_samples(samples, rules=None):
+    rules = rules or Replay()
+    return [rules.add(1, one) for one in samples][-1]
+
+
 def verdict_after(samples, changes):
-    """The samples end with the tree's death. The level then changes so, 0.2 s apart."""
+    """The samples end with the tree's death. The level then changes so, a second apart."""
     levels = itertools.accumulate(changes, initial=samples[-1].used // MiB)
-    later = [sample(samples[-1].at + 0.2 * number, level) for number, level in enumerate(levels)][1:]
-    judgement = judge_samples("GPU 0", [*samples, *later])
+    later = [sample(samples[-1].at + number, level) for number, level in enumerate(levels)][1:]
+    judgement = judge_samples([*samples, *later])
     return judgement.verdict.value, judgement.held and judgement.held // MiB
 
 
@@ -44,7 +48,8 @@ RELEASED, UNVERIFIED = ("released", 0), ("unverified", None)
         ([], ("held", 1000)),
         ([-1000], RELEASED),
         ([500, -500, -1000], RELEASED),
-        ([500, -1500], RELEASED),
+        ([500, -1500], UNVERIFIED),
+        ([500, -1500, 0, 0], RELEASED),
         ([-744], ("held", 256)),
         ([-2500], UNVERIFIED),
         ([1000, -1000], UNVERIFIED),
@@ -80,10 +85,6 @@ def test_while_an_ended_program_of_our_size_has_memory_left_that_may_be_ours(sta
     assert verdict_after(samples, [-left_behind]) == RELEASED
 
 
-def test_what_came_back_in_part_at_the_death_is_not_paid_by_a_later_fall_of_the_whole_size():
-    assert verdict_after(listed(4000, at_death=744), [-1000]) == UNVERIFIED
-
-
 @pytest.mark.parametrize(
     ("count", "changes", "expected"),
     [
@@ -96,7 +97,7 @@ def test_what_came_back_in_part_at_the_death_is_not_paid_by_a_later_fall_of_the_
         (1000, [500, -1000], RELEASED),
         (1000, [-3000], UNVERIFIED),
         (700, [-1000], RELEASED),
-        (700, [-850], UNVERIFIED),
+        (700, [-850], ("held", 150)),
     ],
     ids=str,
 )
@@ -123,52 +124,35 @@ def test_a_rise_as_a_child_ends_is_in_doubt_only_if_the_child_may_have_used_cuda
 
 def test_a_failed_reading_is_no_evidence_and_hides_no_end():
     failed = Sample(1, error="it is lost", ending=True, unseen=True)
-    assert judge_samples("GPU 0", [sample(0, 0), failed]).verdict == "unverified"
-    assert judge_samples("GPU 0", [sample(0, 0), failed, sample(2, 1000)]).verdict == "unverified"
+    assert judge_samples([sample(0, 0), failed]).verdict == "unverified"
+    assert judge_samples([sample(0, 0), failed, sample(2, 1000)]).verdict == "unverified"
 
 
 def test_of_two_foreign_entries_only_the_smaller_is_certain_until_one_leaves_with_the_process():
-    account = Account.open("GPU 0", sample(0, 0))
-    account.add(sample(1, 4000, {71: 3000, 72: 1000}, processes=ON_DEVICE))
-    assert (account.entries.least(), account.entries.peak) == (1000 * MiB, 0)
-    account.add(sample(2, 1000, {72: 1000}, ending=True))
-    assert (judge(account).verdict, account.entries.peak) == ("released", 3000 * MiB)
+    judge_samples([sample(0, 0), sample(1, 4000, {71: 3000, 72: 1000}, processes=ON_DEVICE)], rules := Replay())
+    entries = rules.accounts[1].entries
+    assert (entries.least(), entries.peak) == (1000 * MiB, 0)
+    assert rules.add(1, sample(2, 1000, {72: 1000}, ending=True)).clear and entries.peak == 3000 * MiB
 
 
 def test_a_foreign_entry_that_comes_after_the_start_of_cuda_is_a_strangers():
     running = [sample(at, 1000, {71: 1000}, processes=ON_DEVICE) for at in (1, 2)]
     beside = sample(3, 4000, {71: 1000, 72: 3000}, processes=ON_DEVICE)
     dead = sample(4, 4000, {71: 1000, 72: 3000}, ending=True)
-    assert judge_samples("GPU 0", [sample(0, 0), *running, beside, dead]).held == 1000 * MiB
-    assert judge_samples("GPU 0", [sample(0, 0), *running, beside, dead, sample(5, 3000, {72: 3000})]).clear
+    assert judge_samples([sample(0, 0), *running, beside, dead]).held == 1000 * MiB
+    assert judge_samples([sample(0, 0), *running, beside, dead, sample(5, 3000, {72: 3000})]).clear
 
 
 def test_of_two_candidates_the_one_that_outlasts_a_late_leaver_is_in_doubt_until_a_sibling_claims_it():
     both = {71: 1000, 72: 3000}
     samples = [sample(0, 0), sample(1, 4000, both, processes=ON_DEVICE), sample(2, 4000, both, ending=True)]
     samples += [sample(2.1, 4000, both), sample(2.3, 3000, {72: 3000})]
-    assert judge_samples("GPU 0", samples).verdict == "unverified"
-    account = Account.open("GPU 0", samples[0])
-    for one in [*samples[1:], sample(2.4, 3000, {72: 3000}, outsiders=frozenset({72}))]:
-        account.add(one)
-    assert (judge(account).verdict, account.entries.peak) == ("released", 1000 * MiB)
+    assert judge_samples(samples).verdict == "unverified"
+    claimed = sample(2.4, 3000, {72: 3000}, outsiders=frozenset({72}))
+    assert judge_samples([*samples, claimed], rules := Replay()).clear
+    assert rules.accounts[1].entries.peak == 1000 * MiB
 
 
 def test_no_sibling_can_claim_a_candidate_unless_another_has_left_in_its_place():
     samples = [sample(0, 0), sample(1, 1000, {71: 1000}, processes=ON_DEVICE), sample(2, 1000, {71: 1000}, ending=True)]
-    assert judge_samples("GPU 0", [*samples, sample(3, 1000, {71: 1000}, outsiders=frozenset({71}))]).verdict == "held"
-
-
-def test_memory_in_doubt_that_the_worker_then_counts_is_not_taken_for_a_strangers_move():
-    account = Account.open("GPU 0", sample(0, 0))
-    account.add(sample(1, 1800, processes=ON_DEVICE, ending=True, unseen=True))
-    account.add(sample(2, 1800, processes=ON_DEVICE, count=Count(1, 1650 * MiB)))
-    assert (account.debts.base, account.debts.stranger_at) == (0, None)
-
-
-@pytest.mark.parametrize(("size", "confused"), [(1000, True), (3000, False)])
-def test_a_sibling_whose_candidate_has_left_may_be_a_twin_before_it_says_so(size, confused):
-    ours, theirs = Account.open("GPU 0", sample(0, 0)), Account.open("GPU 0", sample(0, 0))
-    theirs.add(sample(1, 1000 + size, {71: 1000, 72: size}, processes=ON_DEVICE))
-    ours.add(sample(2, 1000 + size, {71: 1000}, processes=ON_DEVICE))
-    assert ours.may_be_confused_with(theirs) == confused
+    assert judge_samples([*samples, sample(3, 1000, {71: 1000}, outsiders=frozenset({71}))]).verdict == "held"

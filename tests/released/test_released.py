@@ -15,7 +15,7 @@ import vacate
 import vacate.tft
 from simgpu import GiB
 from support import CONTEXT, ROOT, cli, hold
-from vacate._core.running.verification import Verification
+from vacate._core.verification import Verification
 from vacate._store import items
 from vacate._store.workspace import Workspace
 from vacate_monitors import drivers, traces
@@ -123,7 +123,7 @@ def test_a_memory_baseline_is_still_enforced(gpu, pytester, stored):
 def test_every_stored_manifest_opens_with_its_verdict_and_what_is_owed(workspace):
     manifests = {path.parent.name: one for path, one in Workspace(workspace[1]).manifests()}
     assert (manifests["published"].judgement.verdict, manifests["withheld"].judgement.held) == ("no_gpu", GiB + CONTEXT)
-    assert manifests["withheld"].baselines[0].account.debts.owed == [GiB + CONTEXT]
+    assert [one.size for one in manifests["withheld"].baselines[0].book.out] == [GiB + CONTEXT]
     assert len({one.subject for one in manifests.values()} - {""}) == 2
 
 
@@ -131,7 +131,9 @@ def test_every_stored_manifest_opens_with_its_verdict_and_what_is_owed(workspace
 def test_the_stored_notes_on_a_maps_workers_open(stored):
     (attempt,) = (stored / "map-workspace/attempts").iterdir()
     (note,) = items.workers_in(attempt).values()
-    assert note.judgement.verdict == "held" and note.baselines[0].account.debts.owed == [note.judgement.held]
+    assert note.judgement.verdict == "held" and [one.size for one in note.baselines[0].book.out] == [
+        note.judgement.held
+    ]
 
 
 @with_maps
@@ -160,7 +162,6 @@ def test_a_dead_lease_of_an_earlier_release_is_removed_and_the_totals_go_on(gpu,
     assert json.loads(cli("status", "--json").stdout)["verdicts"] == before | {"released": before["released"] + 1}
 
 
-@pytest.mark.parametrize("stored", ["f3a195d", "50daa2e"], indirect=True)
 def test_a_running_stage_of_an_earlier_release_gives_a_clear_error(gpu, gate, program, tmp_path, old_release):
     code = f"import support, vacate; vacate.stage(support.hold)('1GiB', support.Gate({str(tmp_path)!r}))"
     theirs = program(code, env=old_release())
@@ -188,7 +189,7 @@ def test_stored_logs_files_commands_and_traces_open():
     (context,) = (LATEST / "contexts").iterdir()
     assert ContextSizes(context.parent).get(context.stem) == CONTEXT
     replayed = traces.replay(traces.decode((LATEST / "trace.jsonl").read_bytes()))
-    assert {judgement.verdict for _, _, judgement, _ in replayed} == {"released"} and len(replayed) == 6
+    assert {one.verdicts[-1][1].verdict for one in replayed} == {"released"} and len(replayed) == 6
 
 
 def test_a_stored_publish_to_folder_is_known_as_ours_and_replaced():

@@ -12,7 +12,7 @@ import pytest
 import simgpu
 import vacate
 from simgpu import GiB
-from support import VACATE, Gate, alive, forever, hold, in_background, wait_for
+from support import VACATE, Gate, alive, forever, hold, in_background, wait_for, write
 
 ten = vacate.stage(hold, gpu_memory="10GiB")
 
@@ -164,7 +164,7 @@ def test_stages_within_stages_neither_deadlock_nor_oversubscribe(gpu):
     assert not gpu.events("oom")
 
 
-@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"format": 2, "stage": 3}', b"\xff" * 9])
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"format": 3, "stage": 3}', b"\xff" * 9])
 def test_a_damaged_lease_file_does_not_block_a_stage_that_fits(gpu, gate, tmp_path, content):
     first = in_background(ten, "1GiB", gate)
     gate.news()
@@ -222,3 +222,18 @@ def test_a_waiter_does_not_block_a_gpu_that_it_cannot_have(machine, gates, caplo
     gates[0].open()
     assert "ahead in the queue" not in caplog.text and small.result().report.devices == (rig.devices[1].uuid,)
     assert all(call.result() for call in calls)
+
+
+def test_a_stage_holds_no_gpu_while_its_libraries_are_imported(gpu, gate, tmp_path, monkeypatch):
+    write(
+        tmp_path / "site-packages/slow_to_import.py", f"import support; support.Gate({str(tmp_path)!r}).pass_through()"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    slow = vacate.stage(hold, preload=["slow_to_import"])
+    with pytest.raises(vacate.DeviceError, match="cannot get"):
+        slow.options(gpu_memory="100GiB")("1GiB")
+    call = in_background(slow.with_report, "1GiB")
+    gate.news()
+    other = in_background(vacate.stage(hold, queue_timeout=0), "1GiB").exception()
+    gate.open()
+    assert other is None and call.result().report.seconds.start > call.result().report.seconds.queued

@@ -65,10 +65,14 @@ def test_a_recording_replays_to_the_same_verdicts_and_has_nothing_personal(gpu, 
     done = cli("doctor", "--record", "trace.jsonl", env=only_these(*frameworks))
     assert done.returncode == 0, done.stdout
     lines = traces.decode(text := Path("trace.jsonl").read_bytes())
+    replayed = traces.replay(lines)
     found = {
-        scenario.name: (now.verdict, then.verdict, then.outcome) for scenario, _, now, then in traces.replay(lines)
+        one.scenario.name: (one.verdicts[-1][1].verdict, one.result.verdict, one.result.outcome) for one in replayed
     }
-    outcomes = dict.fromkeys(["clean exit", "child", "lag", "managed memory"], "returned") | {"kill": "crashed"}
+    assert [one.verdicts[-1][1].verdict for one in replayed if one.scenario.name == "siblings"] == ["released"] * 3
+    outcomes = dict.fromkeys(["clean exit", "child", "lag", "managed memory", "siblings"], "returned") | {
+        "kill": "crashed"
+    }
     outcomes |= {f"cap of {name}": "capped" for name in frameworks}
     assert found == {name: ("released", "released", outcome) for name, outcome in outcomes.items()}
     assert lines[0].driver == "570.0.0" and any(isinstance(line, traces.Event) for line in lines)
@@ -81,7 +85,7 @@ def test_a_recording_that_is_not_released_says_what_went_wrong(gpu, only_these):
     gpu.set(memory_not_supported=1, hide_processes=1)
     done = cli("doctor", "--record", "trace.jsonl", env=only_these())
     assert done.returncode == 1 and "clean exit: returned, unverified" in done.stdout
-    assert traces.replay(traces.decode(Path("trace.jsonl").read_bytes()))[0][2].verdict == "unverified"
+    assert traces.replay(traces.decode(Path("trace.jsonl").read_bytes()))[0].verdicts[-1][1].verdict == "unverified"
 
 
 def test_a_recording_overwrites_nothing_and_needs_a_gpu(machine):

@@ -11,7 +11,7 @@ from vacate_monitors.samples import CudaUse, Sample
 def test_a_neighbours_entry_does_not_end_a_stage_whose_own_is_a_moment_late(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr(budgets, "time", clock, raising=False)
-    watch = SimpleNamespace(uuid="gpu", account=Account.open("GPU 0", Sample(0, 0, {})), first_entries=())
+    watch = SimpleNamespace(uuid="gpu", account=Account.open("a stage", "GPU 0", Sample(0, 0, {})), first_entries=())
     rule = budgets.GpuBudgets({"gpu": GiB}, SimpleNamespace(on=lambda _: []), 1)
 
     def breach_at(at, entries):
@@ -26,7 +26,7 @@ def test_a_neighbours_entry_does_not_end_a_stage_whose_own_is_a_moment_late(monk
 
 
 def test_a_sibling_that_starts_and_ends_with_a_stage_is_not_taken_for_it():
-    watch = SimpleNamespace(uuid="gpu", account=Account.open("GPU 0", Sample(0, 0, {})), first_entries=())
+    watch = SimpleNamespace(uuid="gpu", account=Account.open("a stage", "GPU 0", Sample(0, 0, {})), first_entries=())
     rule = budgets.GpuBudgets({"gpu": GiB}, SimpleNamespace(on=lambda _: ["a sibling"]), 1)
     watch.account.add(Sample(1, 13 * GiB, {900: 12 * GiB, 901: GiB}, processes={7: CudaUse(context=True)}))
     assert rule.review(watch, paused=True) is None

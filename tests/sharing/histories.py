@@ -11,9 +11,8 @@ import random
 import sys
 from typing import NamedTuple
 
-from vacate_monitors.account import Account
 from vacate_monitors.samples import TOLERANCE, Count, CudaUse, Sample
-from vacate_monitors.verdict import judge
+from vacate_monitors.traces import Replay
 
 MiB = 1 << 20
 SLOW, FAST, TIMEOUT = 0.1, 0.002, 5.0  # seconds between readings, and for the release
@@ -122,10 +121,10 @@ class History:
 
     def run(self):
         """What was still held when the verdict was `released`, or None if it never was."""
-        account = Account.open("GPU 0", self.sample(0, 0))
+        rules = Replay()
+        rules.add(WORKER, self.sample(0, 0))
         for before, at in itertools.pairwise([0, *self.times()]):
-            account.add(self.sample(before, at))
-            if at > self.death and judge(account).clear:
+            if rules.add(WORKER, self.sample(before, at)).clear and at > self.death:
                 return self.ours(at)
         return None
 

@@ -14,9 +14,8 @@ import sys
 
 import histories
 from histories import FOREIGN, MiB
-from vacate_monitors.account import Account
 from vacate_monitors.samples import TOLERANCE, Count, CudaUse, Sample
-from vacate_monitors.verdict import judge
+from vacate_monitors.traces import Replay
 
 STRANGERS = ("none", "still", "moving")
 LAST_START, TIMEOUT = 3.0, 15.0
@@ -42,7 +41,7 @@ class SharedHistory:
         still = [histories.Program(-1, math.inf, chance.choice([1324, 3000]) * MiB, [])]
         moving = histories.strangers(random.Random(-seed), LAST_START + TIMEOUT + 2)
         self.strangers = {"none": [], "still": still, "moving": moving}[strangers]
-        self.accounts, self.turn = {}, (None, 0)
+        self.rules = Replay()
 
     def held(self, stage, at):
         """The ground truth."""
@@ -74,48 +73,30 @@ class SharedHistory:
             count=Count(stage.pid, stage.size) if counts else None,
         )
 
-    def has_twin(self, account):
-        others = (one for one in self.accounts.values() if one is not account)
-        return account.may_have_a_twin and any(map(account.may_be_confused_with, others))
-
-    def must_wait(self, stage, account, now, joined_others):
-        """The rules that keep a worker alive."""
-        if account.unsized.pids.keys() == {stage.pid} and stage.how == "returns":
-            holder, until = self.turn
-            if now < until and holder in self.accounts.values() and not holder.fell_since_count:
-                return True
-            self.turn = account, now + 2
-            return False
-        after_a_child = stage.how != "returns" and not account.is_at_rest(trusts_start=not joined_others)
-        return now < stage.returns + 2 and (after_a_child or self.has_twin(account))
+    def read(self, stage, at, **how):
+        return self.rules.add(stage.pid, self.sample(stage, at, **how))
 
     def lane(self, now):
         """Yields the time of each of its readings, before it takes that."""
         while now < LAST_START:
             yield now
-            stage = Stage(len(self.stages) + 1, now, self.chance, self.twins, self.short)
-            self.stages.append(stage)
-            joined_others = bool(self.accounts)
-            account = self.accounts[stage.pid] = Account.open("GPU 0", self.sample(stage, began := now))
+            self.stages.append(stage := Stage(len(self.stages) + 1, now, self.chance, self.twins, self.short))
+            self.read(stage, began := now)
             while (now := now + min(0.1, max(0.02, (now - began) / 2))) < stage.returns:
                 yield now
-                account.add(self.sample(stage, now))
+                self.read(stage, now)
             now = stage.returns
             if stage.how != "is killed":
                 yield (now := now + self.chance.uniform(0.0005, 0.005))
-                account.add(self.sample(stage, now))
-                while self.must_wait(stage, account, now, joined_others):
-                    yield (now := now + 0.005)
-                    account.add(self.sample(stage, now))
-                account.add(self.sample(stage, now, is_last_look=True))
+                self.read(stage, now, is_last_look=True)
                 stage.dies = min(stage.dies, now := now + 0.002)
             yield (death := (now := now + self.chance.uniform(0.0005, 0.005)))
-            account.add(self.sample(stage, now, is_dead=True))
-            while not (is_released := judge(account).clear and not self.has_twin(account)) and now < death + TIMEOUT:
+            judgement = self.read(stage, now, is_dead=True)
+            while not judgement.clear and now < death + TIMEOUT:
                 yield (now := now + min(max(0.005, 0.02 * (now - death)), 0.05))
-                account.add(self.sample(stage, now))
-            del self.accounts[stage.pid]
-            self.count(stage, now, is_released)
+                judgement = self.read(stage, now)
+            self.rules.end(stage.pid, now)
+            self.count(stage, now, judgement.clear)
 
     def count(self, stage, now, is_released):
         self.found["stages"] += 1

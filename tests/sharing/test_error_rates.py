@@ -4,6 +4,7 @@ import pytest
 
 import campaign
 import histories
+import shared_histories
 
 
 @pytest.mark.filterwarnings("ignore:vacate. the watchdog cannot")
@@ -27,3 +28,10 @@ def test_a_few_stages_of_the_campaign(machine, tmp_path, monkeypatch, view):
 def test_over_generated_histories_errors_are_as_rare_as_the_manual_says(view, most_alarms, most_misses):
     found = histories.rates(1000, view)
     assert found["false alarms"] <= most_alarms * found["clean"] and found["misses"] <= most_misses * 1000
+
+
+@pytest.mark.parametrize("strangers", ["none", "still"])
+@pytest.mark.parametrize("view", ["own", "host_pids"])
+def test_with_sizes_and_no_moving_stranger_shared_histories_have_no_error(view, strangers):
+    found = shared_histories.rates(60, view, strangers)
+    assert found["stages"] > 500 and not (found["false alarms"] or found["misses"])

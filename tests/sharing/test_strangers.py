@@ -113,7 +113,7 @@ import runpy, sys
 from vacate_monitors.account import Account
 
 add, readings = Account.add, open(sys.argv.pop(1), "ab", buffering=0)
-Account.add = lambda account, sample: (add(account, sample), readings.write(b"."))
+Account.add = lambda account, sample: (add(account, sample), readings.write(b"."))[0]
 runpy.run_module("vacate", run_name="__main__")
 """
 
@@ -246,19 +246,3 @@ def test_the_error_names_the_kind_of_container_and_what_would_help(gpu):
         gpu.set(leak_bytes="256MiB", **knobs)
         text = str(held(in_background(budgeted.options(release_timeout=0).with_report, "1GiB")))
         assert kind in text and remedy in text and "--on-unreleased warn" in text
-
-
-def test_the_cgroups_own_use_clears_a_stage_that_the_level_would_not(gpu, gate, stranger, tmp_path, samples):
-    def work():
-        child(f"support.hold('1GiB', support.Gate({str(tmp_path)!r}))").wait()
-
-    gpu.set(cgroup_usage=1, **NOTHING)
-    stage = vacate.stage(work, release_timeout=0.3)
-    call = in_background(stage.with_report)
-    gate.news()
-    stranger("2GiB", listed=False)
-    samples.wait_for_two_more()
-    gate.open()
-    assert "cgroup" in call.result().report.evidence
-    gpu.set(leak_bytes="256MiB")
-    held(in_background(stage.with_report))

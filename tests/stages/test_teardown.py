@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import gzip
 import itertools
+import json
 import multiprocessing
 import os
 import resource
@@ -21,7 +22,7 @@ import pytest
 
 import simgpu
 import vacate
-from support import alive, forever, hold, in_background, kill, python, wait_for
+from support import alive, cli, forever, hold, in_background, kill, python, wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -407,6 +408,8 @@ def test_a_second_ctrl_c_stops_the_wait_and_leaves_the_verification_to_the_next_
     wait_for(lambda: "whose caller died" in caplog.text)
     gpu.set(hold_release=0)
     assert following.result() == 0
+    counted = json.loads(cli("status", "--json").stdout)["verdicts"]
+    assert (counted["released"], counted["held"]) == (2, 0)
 
 
 def test_no_process_outlives_the_program():

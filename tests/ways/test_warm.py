@@ -14,6 +14,8 @@ import simgpu
 import vacate
 from support import Gate, alive, cli, hold, in_background, kill, leases, note, notes, python, suspend, wait_for, write
 from vacate._core import warm as pool
+from vacate._leases.eviction import EvictionFiles
+from vacate_monitors.verdict import Judgement
 
 DRIVERS = [{}, {"hide_processes": 1}, {"pid_offset": 4_000_000}]
 
@@ -309,3 +311,21 @@ def test_a_large_array_that_is_changed_all_over_in_place_replaces_the_worker():
         print(first())
     """)
     assert printed == "1.0\n2.0\n"
+
+
+@pytest.mark.parametrize("moment", ["before", "just after"])
+def test_a_waiter_that_is_late_for_a_warm_workers_end_neither_fails_nor_leaves_a_file(
+    gpu, tmp_path, monkeypatch, moment
+):
+    def replace_and_release(*paths, replace=os.replace):
+        replace(*paths)
+        vacate.release()
+
+    embed()
+    (lease,) = (tmp_path / "runtime/leases").iterdir()
+    files = EvictionFiles(tmp_path / "runtime", lease.stem)
+    vacate.release() if moment == "before" else monkeypatch.setattr(os, "replace", replace_and_release)
+    files.leave_verdict(Judgement(vacate.Verdict.RELEASED, "it is back", 0))
+    assert not os.listdir(tmp_path / "runtime/warm")
+    files.ask()
+    assert not os.listdir(tmp_path / "runtime/warm")

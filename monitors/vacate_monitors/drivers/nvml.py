@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from .. import processes
 from . import deadline
 from .readings import NO_MIG_INSTANCE, Device, Inventory, Reading, has_shrunk
 
@@ -205,19 +204,6 @@ def _memory(handle: Any) -> tuple[int, int] | None:
     return (capacity, max(0, capacity - memory.free)) if capacity else None
 
 
-class _Limits(ctypes.Structure):
-    _fields_ = (("cgroup", ctypes.c_char_p), *((name, ctypes.c_ulonglong) for name in ("soft", "hard", "used")))
-
-
-def _cgroup_use(handle: Any) -> int | None:
-    """Drivers from 615 on may know it. Older releases of pynvml lack the function, so this calls the library."""
-    query = getattr(pynvml.nvmlLib, "nvmlDeviceGetMemoryLimits_v1", None)
-    if query is None or (folder := processes.cgroup_folder()) is None:
-        return None
-    limits = _Limits(folder)
-    return None if _ask(query, handle, ctypes.byref(limits)) else int(limits.used)
-
-
 def _rows(handle: Any, kind: str) -> list[tuple[int, int]]:
     """The ID and bytes of each process in one list. pynvml knows only one length of record, so this reads them."""
     library, name = pynvml.nvmlLib, f"nvmlDeviceGet{kind}RunningProcesses"
@@ -268,14 +254,13 @@ def _process_lists(handles: Sequence[Any], kinds: Sequence[str] = _KINDS) -> _Li
 def _read_untorn(handles: Sequence[Any]) -> Reading:
     first = _memory(handles[0])
     if first and first[1] <= _IDLE_BYTES and _process_lists(handles, ["Compute"]).entries == {}:
-        return Reading(used=first[1], entries={}, cgroup=_cgroup_use(handles[0]))
+        return Reading(used=first[1], entries={})
     after = _process_lists(handles)
     torn = False
     for _ in range(_TRIES):
         before, first = after, _memory(handles[0])
-        cgroup = _cgroup_use(handles[0])
         second, after = _memory(handles[0]), _process_lists(handles)
         if before == after and first == second:
-            return Reading(used=first[1] if first else None, torn=torn, cgroup=cgroup, **after._asdict())
+            return Reading(used=first[1] if first else None, torn=torn, **after._asdict())
         torn |= has_shrunk(before.entries, after.entries)
     return Reading(error="the device's memory changed during every reading", torn=True)

@@ -49,7 +49,6 @@ class Reading:
     torn: bool = False  # a listed process freed memory during this reading or, with an `error`, memory never held still
     compute: frozenset[int] = frozenset()  # the IDs that are CUDA processes, as opposed to graphics or MPS clients
     mps_clients: frozenset[int] = frozenset()
-    cgroup: int | None = None  # the use of the caller's cgroup, where the driver keeps that
 
 
 def has_shrunk(before: Mapping[int, int | None] | None, after: Mapping[int, int | None] | None) -> bool:

@@ -163,6 +163,4 @@ def _abilities(probe: Probe) -> list[str]:
         total = "Can prove that the device's total returns to its baseline."
     view = probe.view
     lines = [total, f"Here {view.description}.", *_MEANINGS[view]]
-    if probe.in_cgroup:
-        lines.append("The driver also gives this cgroup's own use, which proves release whatever other containers do.")
     return lines if view is View.OWN else [*lines, f"{view.remedy}."]

@@ -18,7 +18,8 @@ from vacate_stages.process import command as program
 from vacate_stages.process.tree import ProcessTree
 
 from .._core import direct
-from .._core.spec import RunContext, StageSpec
+from .._core.context import RunContext
+from .._core.spec import StageSpec
 from .._errors import CommandError, StageCrashedError, StageTimeoutError, VacateError
 from .._options import Options
 from .._report import Status
@@ -94,7 +95,7 @@ def _run(argv: list[str], options: Options) -> int:
         tuple(descriptors),
         uses_terminal=group is not None,
         code=(options.name,) if options.name else tuple(argv),
-        repeatable=not _input_is_a_stream(),
+        uses_up_input=_input_is_a_stream(),
     )
     caller = RunContext(on_start=signals.forward_to)
     try:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._core.running import executors
+from .._core import executors
 from .._display.text import plain
 from .._graph.graph import Graph
 from .._nodes import Node

@@ -15,11 +15,12 @@ from vacate_stages.transport import values
 
 from .._store.files import unique_name, write_json
 from .._store.scratch import Scratch
+from .context import RunContext
 from .gate import Destination, Outcome
 from .randomness import Loan
 from .request import Request, inherit
 from .running import diagnosis, retry_loop
-from .spec import RunContext, StageSpec
+from .spec import StageSpec
 from .worker_exit import WorkerExit
 
 

@@ -1,25 +1,30 @@
-"""What a front end hands to the core: what to run, and who is asking."""
+"""What a front end hands to the core: what to run, and how its worker serves the caller."""
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from vacate_monitors import drivers
-from vacate_monitors.watch import Recorder
-from vacate_stages.messages import Inherited
-from vacate_stages.process.tree import ProcessTree
-from vacate_stages.transport.output import Listener
-
-from .._events import Emit
-from .._leases.records import MapProgress
+from .._leases.records import GivesWay
 from .._options import Options
 from .._report import Kind, title_of
-from .cancel import Cancel
-from .running.executors import Executor
 
-if TYPE_CHECKING:
-    from .worker_exit import WorkerExit
+
+class Service(NamedTuple):
+    """How a worker serves its caller. The core goes by these properties, and only shows the `kind` to people."""
+
+    kind: Kind
+    has_one_job: bool = False
+    has_items: bool = False  # its jobs are numbered parts of one piece of work
+    has_separate_calls: bool = False  # each job is a call of its own, with its own folders
+    keeps_state: bool = False  # the caller relies on what earlier jobs left in it, so no other worker can take over
+    gives_way: GivesWay = "never"
+
+
+CALL = Service("call", has_one_job=True)
+MAP = Service("map", has_items=True, gives_way="between_items")
+SESSION = Service("session", keeps_state=True)
+WARM = Service("warm", has_separate_calls=True, gives_way="when_idle")
 
 
 class Outgrown(NamedTuple):
@@ -39,37 +44,23 @@ class StageSpec:
     descriptors: tuple[int, ...] = ()  # the worker gets copies of these
     uses_terminal: bool = False  # its processes stay in the session of the caller's terminal
     caps_frameworks: bool = True  # False leaves a budget to the watchdog alone, so frameworks behave as without one
-    kind: Kind = "call"
+    service: Service = CALL
     item: int | None = None  # the index of a map's item, for messages about that item
     code: tuple[Any, ...] = ()  # texts and functions that say what runs, where `function` is only their vehicle
     outgrown: tuple[Outgrown, ...] = ()  # by earlier tries of this work
-    repeatable: bool = True  # False if it uses up its input, so that running it again cures no passed budget
+    uses_up_input: bool = False  # as a command that reads a pipe does
     one_to_a_gpu: bool = False  # for a map: on a cluster, no two of its workers are to share a device
     label: str | None = None  # in a graph, tells apart the nodes of one stage
 
     @property
     def who(self) -> str:
-        stage = title_of(self.kind, self.label or self.name)
+        stage = title_of(self.service.kind, self.label or self.name)
         return stage if self.item is None else f"item {self.item} of {stage}"
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running it again, with more memory, can cure a passed budget."""
+        return not (self.uses_up_input or self.service.keeps_state)
 
     def with_options(self, **changes: Any) -> "StageSpec":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """What a worker's run needs from the front end that starts it."""
-
-    driver: drivers.Driver = field(default_factory=drivers.system)
-    cancel: Cancel = field(default_factory=Cancel)
-    emit: Emit = lambda kind, message, done=None, total=None: None
-    on_queued: Callable[[], None] = lambda: None  # called again and again while the stage waits for a device
-    on_start: Callable[[ProcessTree], None] = lambda tree: None
-    optional: Callable[[], bool] = lambda: False  # while it is, the request lets every other pass
-    # For work that can resume: after a verified exit that calls for no retry, says whether another worker goes on.
-    goes_on: "Callable[[WorkerExit], bool] | None" = None
-    recorder: Recorder | None = None
-    inherited: Inherited | None = None  # from the user's thread, if the call is made in another
-    progress: Callable[[], MapProgress | None] = lambda: None  # for `vacate status`
-    listener: Callable[[], Listener | None] = lambda: None  # makes one for each worker's output
-    executor: Executor | None = None  # None: its workers are on this machine

@@ -23,10 +23,11 @@ from .._events import log
 from .._report import Report, Status
 from . import direct, request
 from .cancel import Cancel, Level, NotStarted
+from .context import RunContext
 from .gate import Outcome, summary
-from .running.loaded_worker import LoadedWorker
+from .loaded_worker import LoadedWorker
 from .running.worker_run import WorkerRun
-from .spec import RunContext, StageSpec
+from .spec import WARM, StageSpec
 from .worker_exit import WorkerExit
 
 MOST_WORKERS = 16
@@ -36,7 +37,7 @@ class _Entry:
     """A worker in the pool, with what is needed to tell whether it is still up to date."""
 
     def __init__(self, spec: StageSpec, bulk: digests.Bulk, *, is_named: bool) -> None:
-        self.worker = LoadedWorker(dataclasses.replace(spec, kind="warm"), self.note_end)
+        self.worker = LoadedWorker(dataclasses.replace(spec, service=WARM), self.note_end)
         self.bulk, self._is_named = bulk, is_named
         self.brought: dict[Hashable, bytes] = {}  # digests of the classes and modules' data that came with arguments
         self.unreported: Outcome | None = None  # a named worker's memory has stayed, and no call has failed for that

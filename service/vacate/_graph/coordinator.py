@@ -18,11 +18,12 @@ from typing import Any, Literal, TypeVar, overload
 from vacate_monitors import drivers
 from vacate_stages import reach
 
+from .._core import executors
 from .._core.cancel import Cancel, Level
+from .._core.context import RunContext
 from .._core.gate import Outcome
 from .._core.maps.streams import UpstreamFailed
-from .._core.running import diagnosis, executors, preloads
-from .._core.spec import RunContext
+from .._core.running import diagnosis, preloads
 from .._display import notebook
 from .._errors import StageError, VacateError
 from .._events import Event, EventKind

@@ -1,5 +1,6 @@
 """Put a step's outputs on a shelf of the workspace, and take them through the gate again when it resumes."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,11 @@ from vacate_monitors import drivers, processes
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_stages.messages import VALUE_FILE, Sealed
 
-from .._core import reservation
+from .._core.admission import nesting
+from .._core.context import RunContext
 from .._core.gate import Gate, Outcome
-from .._core.running.verification import Verification, await_release, with_holders
-from .._core.spec import RunContext, StageSpec
+from .._core.spec import StageSpec
+from .._core.verification import Verification, await_release, with_holders
 from .._core.worker_exit import WorkerExit
 from .._events import EventKind, Notice
 from .._leases.lease import Siblings
@@ -75,9 +77,10 @@ def verified_again(spec: StageSpec, stored: WorkerExit, context: RunContext) -> 
     report = dataclasses.replace(stored.report, status=Status.REUSED, error=None, seconds=Seconds())
     if not (baselines := stored.baselines) or (report.node and not _are_here(baselines, context.driver)):
         return dataclasses.replace(stored, report=report)
-    began, siblings = time.monotonic(), Siblings(None, reservation.enclosing(spec.options))
+    began, siblings = time.monotonic(), Siblings(None, nesting.enclosing(spec.options))
     verification, notice = Verification.restore(context.driver, baselines, siblings), Notice(spec.who, context.emit)
-    judgement = with_holders(await_release(verification, spec.options.release_timeout, context.cancel, notice))
+    with contextlib.closing(verification):
+        judgement = with_holders(await_release(verification, spec.options.release_timeout, context.cancel, notice))
     report = dataclasses.replace(
         report,
         verdict=judgement.verdict,

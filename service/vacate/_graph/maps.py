@@ -19,13 +19,14 @@ from vacate_stages.reads import states
 from vacate_stages.transport import spool, values
 
 from .._core.cancel import Level
+from .._core.context import RunContext
 from .._core.gate import Gate, Outcome
 from .._core.maps import mapping
 from .._core.maps.results import Results
 from .._core.maps.streams import Stream
 from .._core.randomness import Streams
 from .._core.request import Request
-from .._core.spec import RunContext, StageSpec
+from .._core.spec import StageSpec
 from .._core.worker_exit import WorkerExit
 from .._maps import check_iterables
 from .._report import Report, Status, report_from_dict

@@ -16,13 +16,13 @@ from vacate_stages.messages import VALUE_FILE
 from vacate_stages.reads import states
 from vacate_stages.transport import values
 
+from .._core.context import Executor, RunContext
 from .._core.gate import Outcome
 from .._core.maps import mapping
 from .._core.maps.streams import Reader, Stream
 from .._core.request import Call, Request, all_libraries
 from .._core.running import retry_loop
-from .._core.running.executors import Executor
-from .._core.spec import RunContext, StageSpec
+from .._core.spec import StageSpec
 from .._errors import StageError
 from .._events import ALSO_AN_EVENT, log
 from .._nodes import BoundCall, Node, keys_of, whole_of

@@ -32,7 +32,7 @@ class _Stored(msgspec.Struct):
 
 class EvictionFiles:
     def __init__(self, root: Path, lease: str) -> None:
-        self._root = root
+        self._root, self._lease_file = root, root / "leases" / f"{lease}.json"
         self.asked, self.ended, self._verdict = (
             root / _FOLDER / f"{lease}.{one}" for one in ("asked", "ended", "json")
         )
@@ -45,6 +45,7 @@ class EvictionFiles:
         self.prepare()
         with contextlib.suppress(OSError):
             self.asked.touch()
+        self._remove_if_over()
 
     def is_asked(self) -> bool:
         return os.access(self.asked, os.F_OK)
@@ -60,8 +61,15 @@ class EvictionFiles:
             record.dead_for = max(0.0, time.time() - self.ended.stat().st_mtime)
 
     def leave_verdict(self, judgement: Judgement) -> None:
-        write_json(self._verdict, _Stored(1, judgement.verdict, judgement.evidence, judgement.held))
-        self._verdict.chmod(0o644)
+        self.prepare()
+        with contextlib.suppress(OSError):  # then the lease stays, and is verified again
+            write_json(self._verdict, _Stored(1, judgement.verdict, judgement.evidence, judgement.held), mode=0o644)
+        self._remove_if_over()
+
+    def _remove_if_over(self) -> None:
+        """A holder removes its lease and then these files, so it has missed any that came later."""
+        if not self._lease_file.exists():
+            self.remove()
 
     def verdict(self) -> Judgement | None:
         with contextlib.suppress(OSError):

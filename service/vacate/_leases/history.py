@@ -81,10 +81,16 @@ class Totals(msgspec.Struct):
 observers: list[Callable[[Report], None]] = []  # are told of every stage that ends in this process, on its thread
 
 
-def add(report: Report) -> None:
-    """Never raises: a stage must not fail for the sake of its statistics."""
+def add(report: Report, *, is_final: bool = True) -> None:
+    """Tell of a stage that has ended here. Unless its verdict `is_final`, whoever reaches that counts it."""
     for observer in list(observers):
         observer(report)
+    if is_final:
+        count(report)
+
+
+def count(report: Report) -> None:
+    """Never raises: a stage must not fail for the sake of its statistics."""
     if report.verdict is None:
         return
     with contextlib.suppress(OSError, WorkspaceError):

@@ -19,10 +19,11 @@ from .._store import upkeep
 from .._store.files import encodable
 from . import cancelling, policy
 from .eviction import EvictionFiles
-from .records import FORMAT, DeviceUse, LeaseRecord, MapProgress
+from .records import FORMAT, DeviceUse, GivesWay, LeaseRecord, MapProgress
 from .table import LeaseFile, Table, UnknownError
 
 _MPS_SERVER = "nvidia-cuda-mps"  # as much of its name as the kernel keeps
+_STOP_SECONDS = 1.0
 
 
 def capacity(device: Device) -> int:
@@ -41,6 +42,7 @@ class Lease:
         parent: str | None,
         *,
         kind: str = "call",
+        gives_way: GivesWay = "never",
         reservation: bool = False,
         needs_free_room: bool = True,
         learned: Callable[[Device], int | None] | None = None,
@@ -53,16 +55,15 @@ class Lease:
         wanted = {uuid: size.of(capacity(device)) if size else None for uuid, device in self.candidates.items()}
         self.record = LeaseRecord(FORMAT, encodable(name), wanted, options.gpus, parent, reservation, needs_free_room)
         self.record.kind, self.record.release_timeout = kind, min(options.release_timeout, sys.float_info.max)
-        self.record.priority, self._progress = options.priority, progress
-        self._giving_way = EvictionFiles(self.table.root, self.record.id) if kind == "map" else None
-        self.eviction = EvictionFiles(self.table.root, self.record.id) if kind == "warm" else None
+        self.record.priority, self.record.gives_way, self._progress = options.priority, gives_way, progress
+        self._giving_way = EvictionFiles(self.table.root, self.record.id) if gives_way == "between_items" else None
+        self.eviction = EvictionFiles(self.table.root, self.record.id) if gives_way == "when_idle" else None
         if self.eviction:
             self.eviction.prepare()
         if reservation:
             self.record.use = {uuid: DeviceUse([os.getpid()]) for uuid in wanted}
         self.budgets: dict[str, int] = {}  # on each granted device that has one
         self.is_learned = False  # those budgets came from `learned`
-        self.joined_others = False  # another lease held one of its devices when it was admitted
         self._file = LeaseFile(self.table, self.record.id)
         self._lock = threading.Lock()
         self._unwritten = self._over = False
@@ -81,6 +82,12 @@ class Lease:
             and not any(self.record.wanted.values())
             and bool(self.record.devices or not self._learned)
         )
+
+    @property
+    def may_fit(self) -> bool:
+        """False if its budget is more than the devices have."""
+        fitting = [uuid for uuid, size in self.record.wanted.items() if (size or 0) <= capacity(self.candidates[uuid])]
+        return len(fitting) >= self.record.count
 
     @property
     def is_cancelled(self) -> bool:
@@ -129,8 +136,6 @@ class Lease:
             if decision.answer == "now":
                 me.state, me.devices, me.since = "running", list(decision.devices), time.time()
                 self.is_learned = bool(self._learned) and any(map(me.wanted.get, me.devices))
-                others = policy.Family(records).unrelated(me.id, me.parent)
-                self.joined_others = any({*one.devices} & {*me.devices} for one in others)
                 for uuid in me.devices:
                     # With no budget of its own, a stage inside a budget gets what is left of that.
                     if budget := me.wanted[uuid] or (parent and parent.wanted[uuid] and decision.room):
@@ -157,17 +162,6 @@ class Lease:
                 self._file.write(me)
         return self.budgets[uuid] >= least
 
-    def take_turn(self, seconds: float) -> bool:
-        """Claim the turn to end, until its devices' use has fallen or the seconds pass. False if another has it."""
-        me = self.record
-        with self._lock, contextlib.suppress(WorkspaceError, OSError), self.table.locked():
-            others, now = policy.Family(self.table.read()).unrelated(me.id, me.parent), time.time()
-            if any(one.turn_until > now and {*one.devices} & {*me.devices} for one in others):
-                return False
-            me.turn_until = now + seconds
-            self._file.write(me)
-        return True
-
     def update(self, watches: Sequence[DeviceWatch], *, verifying: bool = False) -> None:
         """Tell the other processes what is ours, and leave them our baselines in case we are killed."""
         me = self.record
@@ -178,8 +172,13 @@ class Lease:
         with self._lock:
             if state != (me.state, me.use, me.baselines, me.progress):
                 me.state, me.use, me.baselines, me.progress = state
-                if verifying and all(watch.account.fell_since_count for watch in watches):
-                    me.turn_until = 0.0
+                self._write()
+
+    def stop_newcomers(self) -> None:
+        """Admit no more stages to its devices. That soon lapses unless it is called again, as after Ctrl-Z."""
+        with self._lock:
+            if self.record.stops_newcomers_until < time.time() + _STOP_SECONDS / 2:
+                self.record.stops_newcomers_until = time.time() + _STOP_SECONDS
                 self._write()
 
     def _keep_up(self) -> None:

@@ -108,8 +108,9 @@ def _blocked_for_good(me: LeaseRecord, family: Family, candidates: Mapping[str, 
 def _in_the_way(me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
     """Warm workers, and maps of a lower priority, whose room it needs. None of them could stay instead."""
     holders = [peer for peer in family.peers(me) if peer.devices]
-    warm = [one for one in holders if one.kind == "warm"]
-    maps = [one for one in holders if one.kind == "map" and one.priority < me.priority and one.id not in me.pinned]
+    warm = [one for one in holders if one.gives_way == "when_idle"]
+    lower = (one for one in holders if one.priority < me.priority and one.id not in me.pinned)
+    maps = [one for one in lower if one.gives_way == "between_items"]
     if all(one.leaving for one in (*warm, *maps)):
         return ()
     # If their room is not enough, those warm workers must go that would be in the way even once the running stages
@@ -127,7 +128,8 @@ def _in_the_way(me: LeaseRecord, family: Family, candidates: Mapping[str, Candid
 
 def _claim_to_stay(one: LeaseRecord) -> tuple[float, ...]:
     """The strongest sorts first."""
-    return one.kind == "warm", -one.priority, min(size or _ALL for size in one.wanted.values()), -one.since
+    smallest = min(size or _ALL for size in one.wanted.values())
+    return one.gives_way == "when_idle", -one.priority, smallest, -one.since
 
 
 def _decide(
@@ -189,6 +191,8 @@ def _decide_one(me: LeaseRecord, family: Family, uuid: str, device: Candidate, g
     unverified = not all(holder.alive for holder in holders)
     if holders and (unverified or budget is None or None in budgets or device.one_context or budget > room):
         return Decision("after_leases", f"{label} is taken by {', '.join(holder.describe() for holder in holders)}")
+    for holder in (one for one in holders if one.stops_newcomers):
+        return Decision("after_leases", f"{holder.describe()} needs {label} to settle for its verdict")
     for peer in () if me.pinned else peers:  # those ahead may be waiting for what is pinned
         if peer.place < me.place and _waits_for(peer, uuid):
             return Decision("after_leases", f"{peer.describe()} is ahead in the queue")

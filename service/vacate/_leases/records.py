@@ -9,7 +9,9 @@ import msgspec
 
 from vacate_monitors.baseline import DeviceBaseline
 
-FORMAT: Final = 2
+FORMAT: Final = 3
+# When a holder leaves for a request that needs its room. Between items, it does so only for a higher priority.
+GivesWay = Literal["never", "when_idle", "between_items"]
 
 
 class DeviceUse(msgspec.Struct, frozen=True):
@@ -27,7 +29,7 @@ class MapProgress(msgspec.Struct, frozen=True):
 
 
 class LeaseRecord(msgspec.Struct, dict=True, eq=False):
-    format: Literal[2]
+    format: Literal[3]
     stage: str
     wanted: dict[str, int | None]  # the budget on each device that would do; None is all of it
     count: int  # how many of those devices it needs
@@ -47,16 +49,18 @@ class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     use: dict[str, DeviceUse] = {}
     baselines: list[DeviceBaseline] = []
     kind: str = "call"  # a report's kind
+    gives_way: GivesWay = "never"
     optional: bool = False  # a map's extra worker, which waits for room and stands in nobody's way
     pinned: list[str] = []  # leases that cannot end while this request waits
     release_timeout: float | None = None
     priority: int = 0
     progress: MapProgress | None = None
-    turn_until: float = 0.0  # until then, it is this lease's turn to end its worker
+    stops_newcomers_until: float = 0.0  # its verdict is in doubt, and a stream of new stages could keep it so
 
     # Found by the reader, and not stored:
     alive = True
     silent_for = 0.0
+    stops_newcomers = False
     asked = False  # a warm worker has been asked to leave
     dead_for = -1.0  # seconds since a warm worker's tree ended, or its holder last looked at its memory
 

@@ -58,9 +58,9 @@ class Table:
             record, alive = _read_one(self.folder / name)
             if alive and record is None:  # without the lock, its owner may have been writing it
                 record, alive = _read_one(self.folder / name)
-            if record and record.kind == "map":
+            if record and record.gives_way == "between_items":
                 record.asked = EvictionFiles(self.root, record.id).is_asked()
-            if record and record.kind == "warm":
+            if record and record.gives_way == "when_idle":
                 (eviction := EvictionFiles(self.root, record.id)).read_into(record)
                 if record.dead_for >= 0 and eviction.verdict():  # it is over, though its caller has yet to notice
                     record.devices, record.baselines = [], []
@@ -84,15 +84,18 @@ class Table:
         """The leases, for an observer: nothing is made, removed or waited for. Raises OSError or WorkspaceError."""
         return self.read(tidy=False)
 
-    def forget(self, lease: str) -> None:
-        """Remove all trace of a lease whose holder is dead."""
-        self.remove(lease)
+    def forget(self, lease: str) -> bool:
+        """Remove all trace of a lease whose holder is dead. False if another process has just done so."""
+        was_there = self.remove(lease)
         EvictionFiles(self.root, lease).remove()
         cancelling.withdraw(self.root, lease)
+        return was_there
 
-    def remove(self, lease: str) -> None:
+    def remove(self, lease: str) -> bool:
         with contextlib.suppress(OSError):
             (self.folder / f"{lease}.json").unlink()
+            return True
+        return False
 
 
 class LeaseFile:
@@ -180,4 +183,5 @@ def _read_one(path: Path) -> tuple[LeaseRecord | None, bool | None]:
     if record is None or record.id != path.stem:
         return None, alive
     record.alive, record.silent_for = alive, time.time() - status.st_mtime
+    record.stops_newcomers = time.time() < record.stops_newcomers_until
     return record, alive

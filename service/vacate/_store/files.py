@@ -43,11 +43,13 @@ def from_json(text: bytes, kind: type[T], migrate: Callable[[Any], Any] = lambda
         return None
 
 
-def write_json(path: Path, content: Any, *, readable: bool = False, durable: bool = False) -> None:
+def write_json(path: Path, content: Any, *, readable: bool = False, durable: bool = False, mode: int = 0) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         text = to_json(content, indent=2, sort_keys=True) + "\n" if readable else to_json(content)
         draft.write_text(text, encoding="utf-8")
+        if mode:
+            draft.chmod(mode)
         if durable:
             syncing.sync(draft)
         os.replace(draft, path)

@@ -65,7 +65,7 @@ class WorkerNote(msgspec.Struct):
     judgement: Judgement | None = None
     spoiled: bool = False
     waived: bool = False  # its items were published although its memory was not verified
-    format: Literal[2] = 2
+    format: Literal[3] = 3
 
     def __post_init__(self) -> None:
         if self.report is not None:

@@ -29,7 +29,7 @@ from .files import Versioned, from_json, to_json, unique_name, write_json
 T = TypeVar("T")
 
 FORMAT = 1
-MANIFEST_FORMAT = 2  # also that of a note on a worker of a map
+MANIFEST_FORMAT = 3  # also that of a note on a worker of a map
 REFERS_FILE = "refers.json"
 MAP_FILE = "map.json"  # in an attempt whose items can be reused one by one
 WORKERS_FILE = "workers.jsonl"
@@ -115,7 +115,7 @@ class Workspace:
         record = from_json(text, kind, migrations.manifest) if is_manifest else from_json(text, kind)
         stored: Any = record or from_json(text, Versioned)
         newest = MANIFEST_FORMAT if is_manifest else FORMAT
-        if stored and stored.format not in (FORMAT, newest):
+        if stored and stored.format not in range(1, newest + 1):
             raise WorkspaceError(
                 f"{path} has format {stored.format!r}, and this vacate reads format {newest}. "
                 "Upgrade vacate, or use another workspace."

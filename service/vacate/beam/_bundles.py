@@ -19,8 +19,9 @@ from apache_beam.metrics.execution import MetricUpdater
 from vacate_stages.transport import pickling
 
 from .._core import direct, warm
+from .._core.context import RunContext
 from .._core.gate import Outcome
-from .._core.spec import RunContext, StageSpec
+from .._core.spec import StageSpec
 from .._options import Options
 from . import _chunks, _deaths, _sides
 from ._settings import Settings

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from apache_beam.metrics import Metrics
 
 from .._core import gate
+from .._core.context import RunContext
 from .._core.gate import Outcome
-from .._core.spec import RunContext
 from .._core.worker_exit import WorkerExit
 from .._errors import MemoryLimitError, StageCrashedError, StageTimeoutError
 from .._events import log

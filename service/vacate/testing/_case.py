@@ -15,7 +15,7 @@ from vacate_monitors.verdict import Verdict
 
 from .. import _api as _api  # for the public names in tracebacks
 from .._core import reservation
-from .._core.spec import RunContext
+from .._core.context import RunContext
 from .._errors import MemoryLimitError, MemoryNotReleasedError
 from .._leases import devices, history
 from .._leases.lease import capacity

@@ -19,7 +19,7 @@ from vacate_stages.frameworks import cuda
 from vacate_stages.probe import Probe, take_memory
 from vacate_stages.process import launcher
 
-from .._core.running.verification import await_release
+from .._core.verification import await_release
 from .._errors import VacateError
 from .._stage import stage
 

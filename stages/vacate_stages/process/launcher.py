@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..limits import environment
@@ -201,14 +201,32 @@ def warm_up(modules: Iterable[str], env: Mapping[str, str], *, makes_room: bool 
             _pool.choose(modules, env, detached=True)
 
 
+def wait_for_imports(modules: Iterable[str], env: Mapping[str, str], detached: bool, check: Check) -> None:
+    """Afterwards, `borrow` with the same arguments is usually quick."""
+    with _loaded_template(modules, env, detached, check):
+        pass
+
+
 def borrow(modules: Iterable[str], env: Mapping[str, str], detached: bool, check: Check) -> IdleWorker:
     """Wait for a worker whose template has imported `modules` under `env`."""
-    failures = 0
-    while failures < _MAX_IDLE_SUPERVISORS + 3:
+    for _ in range(_MAX_IDLE_SUPERVISORS + 3):
+        with _loaded_template(modules, env, detached, check) as template:
+            if worker := _borrow_from(template, check):
+                with _pool.lock:
+                    template.users += 1
+                return worker
+    raise LaunchError("supervisors keep dying before they have a worker; is the machine out of memory or processes?")
+
+
+@contextlib.contextmanager
+def _loaded_template(
+    modules: Iterable[str], env: Mapping[str, str], detached: bool, check: Check
+) -> Iterator[_Template]:
+    """It is not retired during the block."""
+    while True:
         with _pool.lock:
             template = _pool.choose(modules, env, detached)
             template.users += 1
-        worker = None
         try:
             template.wait_until_loaded(check)
             if isinstance(template.answer, Unforkable):
@@ -216,14 +234,11 @@ def borrow(modules: Iterable[str], env: Mapping[str, str], detached: bool, check
                     _pool.unforkable.add(template.answer.module)  # from now on, workers import it themselves
                     _pool.retire(template)
             elif template.suits(template.modules, env, detached):  # again, now that it is known which variables it read
-                if worker := _borrow_from(template, check):
-                    return worker
-                failures += 1
+                yield template
+                return
         finally:
-            if worker is None:
-                with _pool.lock:
-                    template.users -= 1
-    raise LaunchError("supervisors keep dying before they have a worker; is the machine out of memory or processes?")
+            with _pool.lock:
+                template.users -= 1
 
 
 def _borrow_from(template: _Template, check: Check) -> IdleWorker | None:

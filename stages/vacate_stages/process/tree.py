@@ -147,6 +147,10 @@ class ProcessTree:
         """Reads nothing, so any thread may call it."""
         readable([self._worker.supervisor.fileno()], timeout)
 
+    def has_ended(self) -> bool:
+        """Also if that news is still waiting to be heard. Any thread may call it."""
+        return bool(readable([self._worker.supervisor.fileno()], 0) or self.ended)
+
     def last_lines(self) -> str:
         """Of its standard error, or else of its standard output."""
         return next(filter(None, map(Relay.last_lines, reversed(self._relays))), "")

@@ -13,7 +13,7 @@ def within_allotment(spec: StageSpec) -> StageSpec:
     options = spec.options
     if not (options.has_own_gpus or (options.require_gpu and not gpus)):
         # A map has a worker for each of its GPUs.
-        spec = spec.with_options(gpus=min(math.ceil(gpus), 1) if spec.kind == "map" else math.ceil(gpus))
+        spec = spec.with_options(gpus=min(math.ceil(gpus), 1) if spec.service.has_items else math.ceil(gpus))
     if 0 < gpus < 1 and options.gpu_memory is None and not options.learns_budget:
         spec = spec.with_options(gpu_memory=Size(gpus, is_share=True))
     return spec

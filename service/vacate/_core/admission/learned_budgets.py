@@ -51,7 +51,7 @@ class Learner:
         self._note_file = f"{first.folder}/note-{uuid.uuid4().hex}"
         self._basis: dict[str, list[int]] = {}  # the peaks from which each device's budget came
         # What cannot be run again, such as a session's calls, has no cap, and its lease grows where there is room.
-        self.grows_in_place = spec.kind == "session" or not spec.repeatable
+        self.grows_in_place = not spec.is_repeatable
 
     def budget_on(self, device: Device) -> int | None:
         recent = self._basis[device.memory_id] = _possible(peaks.read(self._key(device)), device)
@@ -76,9 +76,9 @@ class Learner:
             os.unlink(self._note_file)
         if learned and (how == "short" or (how == "failed" and "out of memory" in notes)):
             outgrown = Outgrown(min(learned.values()), peak)
-            if spec.kind == "warm" or self.grows_in_place:  # there may be no further try to learn from
+            if spec.service.has_separate_calls or self.grows_in_place:  # there may be no further try to learn from
                 self._learn(devices, max(peak or 0, outgrown.budget), {})
-            return outgrown if spec.repeatable else None
+            return None if spec.uses_up_input else outgrown
         if how != "worked" or "failed" in notes:
             # A child may have died of the budget without saying so.
             for key, device in self._models(devices).items() if learned and has_doubtful_children else ():

@@ -1,7 +1,7 @@
 """Where a worker runs: its devices, its lease on them, and the limits that keep it there."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from vacate_monitors.drivers.readings import Device
@@ -12,10 +12,13 @@ from vacate_stages.probe import ContextSizes
 
 from ..._errors import WorkspaceError
 from ..._leases import devices, runtime
+from ..._leases.books import BookFiles
 from ..._leases.lease import Lease, Siblings, capacity
-from .. import reservation
+from ..._store.files import encodable
+from ..context import RunContext
 from ..request import Request
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
+from . import nesting
 from .learned_budgets import Learner
 from .waiting import admit
 
@@ -29,18 +32,30 @@ class Placement:
     learner: Learner | None = None
 
     @classmethod
-    def wait_for(cls, spec: StageSpec, first: Request, env: Mapping[str, str], context: RunContext) -> "Placement":
+    def wait_for(
+        cls, spec: StageSpec, first: Request, env: Mapping[str, str], context: RunContext, get_ready: Callable[[], None]
+    ) -> "Placement":
+        """`get_ready` does what is slow and needs no GPU, so that the lease does not keep others waiting for that."""
         choice = devices.choose(context.driver, spec.who, spec.options, env)
-        parent = reservation.enclosing(spec.options)
+        parent = nesting.enclosing(spec.options)
         if not choice.devices:
             return cls(choice, None, [], Siblings(None, parent))
         names = devices.names(context.driver, choice.devices, spec.options, env)
         learner = Learner(spec, first) if spec.options.learns_budget else None
         learned = learner.budget_on if learner else None
         lease = Lease(
-            spec.name, spec.options, choice.devices, parent, kind=spec.kind, learned=learned, progress=context.progress
+            spec.name,
+            spec.options,
+            choice.devices,
+            parent,
+            kind=spec.service.kind,
+            gives_way=spec.service.gives_way,
+            learned=learned,
+            progress=context.progress,
         )
         try:
+            if lease.may_fit:  # or else it is refused at once
+                get_ready()
             admit(lease, spec.who, spec.options, context)
         except BaseException:
             lease.release()
@@ -90,9 +105,16 @@ class Placement:
         learning = self.learner.variables(learned=self.has_learned_budget) if self.learner else {}
         return environment.for_stage(base, limits) | {environment.LEASE: self.lease.record.id} | learning
 
-    def watch_other_gpus(self, context: RunContext) -> OtherGpus:
+    def watch_other_gpus(self, spec: StageSpec, context: RunContext) -> OtherGpus:
         given = {uuid for device in self.devices for uuid in (device.uuid, device.memory_id)}
-        return OtherGpus(context.driver, given, self.names, lambda uuid: self.siblings.on([uuid]) != [])
+        return OtherGpus(
+            context.driver,
+            title=encodable(spec.who),
+            given=given,
+            names=self.names,
+            leased=lambda uuid: self.siblings.on([uuid]) != [],
+            book_of=BookFiles,
+        )
 
     @staticmethod
     def context_sizes() -> ContextSizes:

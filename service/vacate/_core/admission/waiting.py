@@ -9,14 +9,15 @@ from vacate_stages.limits import oom_detection
 
 from ..._errors import DeviceError, StageCancelledError, StageTimeoutError
 from ..._events import Notice, log
-from ..._leases import runtime
+from ..._leases import history, runtime
 from ..._leases.eviction import EvictionFiles
 from ..._leases.lease import Lease
 from ..._leases.records import LeaseRecord
 from ..._leases.table import UnknownError
 from ..._options import Options
-from ..running.verification import Verification, await_release
-from ..spec import RunContext
+from ..._report import Report, Status
+from ..context import RunContext
+from ..verification import Verification, await_release
 from . import deadlocks
 
 _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.002, 0.05
@@ -65,7 +66,7 @@ def admit(lease: Lease, who: str, options: Options, context: RunContext) -> None
             reason, in_the_way = decision.reason, decision.in_the_way
             if decision.answer == "after_strangers" and (private := runtime.why_private()):
                 reason += f". {private}"
-            if in_the_way or any(one.kind == "warm" and one.leaving and one.devices for one in others):
+            if in_the_way or any(one.gives_way == "when_idle" and one.leaving and one.devices for one in others):
                 pause = min(pause, _POLL_FOR_WARM_SECONDS)
         if optional:
             waiting_since = time.monotonic()
@@ -111,9 +112,15 @@ class _Abandoned:
                 if time.monotonic() - since < ((record.release_timeout or 0) if record.alive else self._timeout):
                     continue
                 log.warning("vacate: gave up waiting for %s: %s", record.describe(), judgement.evidence)
+            verification.close()
             if record.alive:
-                EvictionFiles(self._lease.table.root, record.id).leave_verdict(judgement)
-            else:
-                self._lease.table.forget(record.id)
+                (files := EvictionFiles(self._lease.table.root, record.id)).leave_verdict(judgement)
+                cleared |= files.verdict() is not None
+                continue
+            if self._lease.table.forget(record.id):
+                devices = tuple(record.devices)
+                history.count(
+                    Report(stage=record.stage, status=Status.FAILED, verdict=judgement.verdict, devices=devices)
+                )
             cleared = True
         return cleared

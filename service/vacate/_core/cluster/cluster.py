@@ -15,8 +15,9 @@ from vacate_monitors.units import format_size
 from ..._errors import DeviceError, StageError, WorkspaceError
 from ..._leases.lease import capacity
 from ..._store import publishing
+from ..context import RunContext
 from ..request import Request
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
 from .remote_run import RemoteRun
 
 _STEPS = 10_000  # Ray counts a resource in ten-thousandths

@@ -25,9 +25,10 @@ from ..._leases.records import MapProgress
 from .. import direct
 from ..admission.allotment import within_allotment
 from ..cancel import Cancel
+from ..context import RunContext
 from ..request import Request
 from ..running.worker_run import WorkerRun
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
 from . import sources
 from .parcels import Caller, News, Order, Reply, Word, pack_error
 

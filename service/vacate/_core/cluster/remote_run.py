@@ -21,9 +21,10 @@ from ..._errors import StageCrashedError, StageError, StageTimeoutError
 from ..._events import Notice
 from ..._report import Report, Status
 from ..cancel import Level, NotStarted
+from ..context import RunContext
 from ..randomness import Loan
 from ..request import Request
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
 from ..worker_exit import WorkerExit
 from . import parcels, sources
 from .node import NodeSide
@@ -172,7 +173,7 @@ class RemoteRun:
             status=Status.FAILED,
             verdict=judgement.verdict,
             evidence=judgement.sentence,
-            kind=spec.kind,
+            kind=spec.service.kind,
             node=node,
         )
         return WorkerExit(report, judgement, [], error, lost=True)

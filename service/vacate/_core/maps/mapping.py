@@ -22,11 +22,12 @@ from ..._report import Report, Seconds, Status
 from .. import direct, request
 from ..admission.deadlocks import DeadlockGuard
 from ..cancel import Cancel
+from ..context import RunContext
 from ..gate import Destination, Gate, Outcome
 from ..randomness import Streams
 from ..request import Request
 from ..running import diagnosis
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
 from ..worker_exit import WorkerExit, worst_of
 from .item_queue import POLL_SECONDS, Item, ItemQueue
 from .progress import Progress
@@ -205,7 +206,7 @@ class Run:
         withheld = outcome.report.status is Status.WITHHELD
         each = [dataclasses.replace(one, report=report_of(one, withheld)) for one in workers.endings]
         for one in each:
-            history.add(one.report)
+            history.add(one.report, is_final=not one.is_left_to_next)
         return dataclasses.replace(outcome, workers=each, timeline=None)
 
     def _together(self) -> WorkerExit:

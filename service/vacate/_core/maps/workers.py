@@ -14,12 +14,12 @@ from vacate_stages.transport import exceptions, values
 from ..._errors import VacateError
 from ..._report import Report, Status
 from ..cancel import Level, NotStarted
+from ..context import RunContext, Worker
 from ..gate import Gate, summary
 from ..request import Request
 from ..running import diagnosis
-from ..running.executors import Run
 from ..running.retry_loop import RetryLoop, was_cancelled
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
 from ..worker_exit import WorkerExit
 from .item_queue import Item, ItemQueue
 from .results import Results
@@ -151,7 +151,7 @@ class _Seat:
             self._all.running.discard(self._place)
             self._all.leases.discard(self._lease)
 
-    def _serve(self, worker: Run) -> None:
+    def _serve(self, worker: Worker) -> None:
         workers = self._all
         workers.context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
         with workers.lock:
@@ -170,7 +170,7 @@ class _Seat:
         except BaseException as error:
             self._stop_for(error)
 
-    def _give_items(self, worker: Run, spool: str) -> None:
+    def _give_items(self, worker: Worker, spool: str) -> None:
         workers, in_hand, request = self._all, self._in_hand, self._request
         files, checkpoints, ends = request.output_dir, request.checkpoint_dir, not workers.goes_on
 

@@ -111,16 +111,15 @@ class GpuBudgets:
         return self._most_processes.get(watch.uuid) or None
 
     def peak_on(self, watch: DeviceWatch) -> int | None:
-        account, debts = watch.account, watch.account.debts
+        account = watch.account
         known = max(self._peaks.get(watch.uuid, 0), account.entries.peak, account.peak_with_managed)
         if not (account.was_unsized or account.unsized.pids):
             return None if (account.entries.candidates or account.error) and not known else known
-        strangers = debts is None or debts.stranger_at is not None or abs(debts.base - debts.start) > TOLERANCE
-        if strangers or watch.uuid in self._shared:
+        if account.level is None or watch.uuid in self._shared:
             return None
-        return (
-            known + account.unsized.highest_rise if account.entries.peak else max(known, account.unsized.highest_rise)
-        )
+        if abs(account.level - (account.rise or 0) - watch.still_out - account.start) > TOLERANCE:
+            return None  # a stranger has moved, so the level's rise is not the stage's
+        return known + account.highest_rise if account.entries.peak else max(known, account.highest_rise)
 
     def unenforced(self, watches: Sequence[DeviceWatch]) -> list[DeviceWatch]:
         """The devices on which the stage may have passed its budget unnoticed."""
@@ -129,6 +128,6 @@ class GpuBudgets:
             for watch in watches
             if watch.uuid in self._budgets
             and (watch.account.was_unsized or watch.account.unsized.pids)
-            and watch.account.unsized.highest_rise > TOLERANCE
+            and watch.account.highest_rise > TOLERANCE
             and not (watch.device and watch.device.exclusive)
         ]

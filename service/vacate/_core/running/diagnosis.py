@@ -124,7 +124,7 @@ def fallback_for(failure: Failure | None) -> Fallback | None:
 
 
 def _remedy(spec: StageSpec, option: str, budget: int) -> str:
-    if option == "gpu_memory" and spec.options.learns_budget and (spec.kind == "session" or not spec.repeatable):
+    if option == "gpu_memory" and spec.options.learns_budget and not spec.is_repeatable:
         return "Its budget was learned, and other stages had the rest of the device. Start it again, and it gets more."
     remedy = f"Raise {option}, or use less at a time."
     if option != "gpu_memory" or budget > LEAST_ALLOWANCE:

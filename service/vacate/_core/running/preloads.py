@@ -38,7 +38,8 @@ def learn(spec: StageSpec, imported: frozenset[str]) -> None:
 
 def prepare_for_next(spec: StageSpec, found: frozenset[str] | None, library: str) -> None:
     """A worker is importing a slow library. Its next call's template does so at the same time, not afterwards."""
-    if found is not None and spec.options.preload is None and spec.kind == "call" and libraries.is_installed(library):
+    may_choose = spec.options.preload is None and spec.service.has_one_job
+    if found is not None and may_choose and libraries.is_installed(library):
         launcher.warm_up(modules_for(spec, found | {library}), spec.options.environment(), makes_room=True)
 
 

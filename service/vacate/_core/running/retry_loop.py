@@ -15,13 +15,13 @@ from ..._leases import history
 from ..._report import Report, Status
 from ..admission.allotment import within_allotment
 from ..cancel import Level, NotStarted
+from ..context import RunContext, Worker
 from ..gate import Destination, Gate, Outcome
 from ..randomness import Loan
 from ..request import Request
-from ..spec import RunContext, StageSpec
+from ..spec import StageSpec
 from ..worker_exit import WorkerExit, worst_of
 from . import diagnosis
-from .executors import Run
 from .worker_run import WorkerRun
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def run_once(
     """One call. It never raises for the stage's sake: its failure is in the outcome."""
     loop = RetryLoop(spec, Gate(spec.options, destination), context)
 
-    def work(worker: Run) -> object:
+    def work(worker: Worker) -> object:
         job = request.as_only_job()
         if context.goes_on and loan:  # it does not start again, so neither do its random numbers
             inherited = job.inherited.shifted(len(loop.exits))
@@ -59,7 +59,7 @@ class RetryLoop:
     def __init__(self, spec: StageSpec, gate: Gate, context: RunContext) -> None:
         self.spec, self.gate, self.context = spec, gate, context
         self.retries = spec.options.retries
-        self.worker: Run | None = None
+        self.worker: Worker | None = None
         self.exits: list[WorkerExit] = []
         self.refusal: BaseException | None = None  # why the last worker could not start
         self._dead_workers = 0
@@ -67,7 +67,7 @@ class RetryLoop:
     def run(
         self,
         prepare: Callable[[], Request | None],
-        work: Callable[[Run], T | None],
+        work: Callable[[Worker], T | None],
         again: Callable[[WorkerExit], bool] | None = None,
     ) -> T | None:
         """Give `work` one worker after another. If it has an answer, that is returned, and its worker stays.
@@ -87,7 +87,7 @@ class RetryLoop:
                 break
         return None
 
-    def _start(self, request: Request | None) -> Run | None:
+    def _start(self, request: Request | None) -> Worker | None:
         try:
             if request and (executor := self.context.executor):
                 self.worker = executor.open(self.spec, request, self.context)
@@ -164,8 +164,8 @@ class RetryLoop:
             worst = worst_of(self.exits, "after an earlier try, ")
             outcome = self.gate.decide(dataclasses.replace(worst, error=self.refusal or worst.error))
         elif self.refusal:
-            outcome = Outcome.never_ran(self.spec.name, self.refusal, self.spec.kind)
+            outcome = Outcome.never_ran(self.spec.name, self.refusal, self.spec.service.kind)
         else:
-            outcome = Outcome(Report(stage=self.spec.name, status=Status.SKIPPED, kind=self.spec.kind))
-        history.add(outcome.report)
+            outcome = Outcome(Report(stage=self.spec.name, status=Status.SKIPPED, kind=self.spec.service.kind))
+        history.add(outcome.report, is_final=not any(one.is_left_to_next for one in self.exits))
         return outcome

@@ -11,28 +11,36 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.family import Family
+from vacate_monitors.host import HostWatch
+from vacate_monitors.sampler import Sampler
 from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict, combine
 from vacate_monitors.watch import DeviceWatch, UnreadableError
 from vacate_stages.limits import oom_detection
-from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm, Sealed
+from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm, KilledProcess, Sealed
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
 
 from ..._errors import MemoryLimitError, StageCancelledError, StageCrashedError
 from ..._events import EventKind, Notice
 from ..._leases import devices
+from ..._leases.books import BookFiles
 from ..._report import Report, Seconds, Status
 from ..._store import publishing
+from ..._store.files import encodable
 from ..admission.placement import Placement
 from ..cancel import Level
+from ..context import RunContext
 from ..randomness import Loan
 from ..request import Request
-from ..spec import Outgrown, RunContext, StageSpec
+from ..spec import Outgrown, StageSpec
+from ..verification import Verification, await_release, tell_others, with_holders
 from ..worker_exit import WorkerExit
 from . import diagnosis, preloads, user_warnings
 from .monitor import Monitor
-from .verification import Verification, await_release, with_holders
+from .watchdog import Watchdog, host_budget
+from .worker_counts import WorkerCounts
 
 _CANCEL_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 10.0
@@ -54,7 +62,7 @@ class _Phases:
 
     def end(self, phase: str, at: float | None = None) -> None:
         now = max(self._clock, at or time.monotonic())
-        self.seconds[phase], self._clock = now - self._clock, now
+        self.seconds[phase], self._clock = self.seconds.get(phase, 0.0) + now - self._clock, now
 
 
 class WorkerRun:
@@ -62,6 +70,7 @@ class WorkerRun:
 
     def __init__(
         self,
+        *,
         spec: StageSpec,
         context: RunContext,
         place: Placement,
@@ -72,7 +81,13 @@ class WorkerRun:
     ) -> None:
         self._spec, self._context, self._place, self._tree = spec, context, place, tree
         self._phases, self._output_dir = phases, output_dir
-        self._monitor = Monitor(tree, spec.options, place, watches, place.watch_other_gpus(context), context.cancel)
+        self._family = Family(tree.pids.supervisor, tree.pids.worker, tree.has_ended)
+        host = HostWatch(tree.pids.worker, host_budget(spec.options))
+        self._sampler = Sampler(self._family, watches, place.watch_other_gpus(spec, context), host)
+        counts = WorkerCounts(tree, place, self._sampler)
+        self._watchdog = Watchdog(tree, place, self._sampler, counts, context.cancel)
+        self._monitor = Monitor(tree, self._sampler, counts, self._watchdog)
+        self._left_running: list[KilledProcess] = []  # when the worker had run its last job
         self._warnings = user_warnings.callers_own_memory(place, watches)
         self._error: BaseException | None = None
         self._unanswered: collections.deque[_Sent] = collections.deque()
@@ -89,30 +104,42 @@ class WorkerRun:
         descriptors.require_spare(len(spec.descriptors))
         if spec.options.publish_to:
             publishing.check(spec.options.publish_to)
-        place = Placement.wait_for(spec, first, env, context)
-        phases.end("queued")
+        template = preloads.modules_for(spec, first.libraries), env, not spec.uses_terminal, context.cancel.check
+
+        def import_libraries() -> None:
+            launcher.wait_for_imports(*template)
+            phases.end("start")
+
         try:
-            modules = preloads.modules_for(spec, first.libraries)
-            tree = ProcessTree(launcher.borrow(modules, env, not spec.uses_terminal, context.cancel.check))
             with contextlib.ExitStack() as undo:
+                place = Placement.wait_for(spec, first, env, context, import_libraries)
+                undo.callback(place.release)
+                phases.end("queued")
+                tree = ProcessTree(launcher.borrow(*template))
                 undo.callback(tree.close)
                 place, watches = _take_baselines(spec, place, context)
-                run = cls(spec, context, place, tree, watches, phases, first.output_dir)
+                undo.callback(Verification(watches, None).close)
+                run = cls(
+                    spec=spec,
+                    context=context,
+                    place=place,
+                    tree=tree,
+                    watches=watches,
+                    phases=phases,
+                    output_dir=first.output_dir,
+                )
                 run._start(first, env)
                 undo.pop_all()
             return run
-        except BaseException as error:
-            place.release()
-            if isinstance(error, launcher.LaunchError):
-                raise StageCrashedError(f"{spec.who} could not start: {error}") from error
-            raise
+        except launcher.LaunchError as error:
+            raise StageCrashedError(f"{spec.who} could not start: {error}") from error
 
     def _start(self, first: Request, env: Mapping[str, str]) -> None:
         spec, lease = self._spec, self._place.lease
         eviction = lease.eviction if lease else None
-        idle = spec.options.keep_warm if spec.kind == "warm" else None
+        idle = spec.options.keep_warm if spec.service.gives_way == "when_idle" else None
         if lease:
-            lease.update(self._monitor.sampler.gpus)
+            lease.update(self._sampler.gpus)
         setup = Setup(
             folder=first.folder,
             temporary=first.temporary,
@@ -127,7 +154,7 @@ class WorkerRun:
             keep_warm=KeepWarm(idle, str(eviction.asked) if eviction else None) if idle else None,
             ended=str(eviction.ended) if eviction else None,
             listener=(listener := self._context.listener()),
-            marks_items=listener is not None and spec.kind == "map",
+            marks_items=listener is not None and spec.service.has_items,
         )
         self._tree.start(setup)
 
@@ -163,7 +190,7 @@ class WorkerRun:
             while not (tree.done or self.is_over()):
                 tree.listen(self._monitor.start_if_due(_CANCEL_POLL_SECONDS))
                 if (
-                    self._spec.kind == "call"
+                    self._spec.service.has_one_job
                     and not tree.prompts.waiting
                     and (now := time.monotonic()) - self._heartbeat >= _HEARTBEAT_SECONDS
                 ):
@@ -180,7 +207,7 @@ class WorkerRun:
 
     def _is_whole(self, done: Done) -> bool:
         """A worker that caught our SIGTERM and then returned may have only a part of its result."""
-        timeout, stopped_at = self._spec.options.timeout, self._monitor.stopped_at
+        timeout, stopped_at = self._spec.options.timeout, self._watchdog.stopped_at
         if timeout and done.ended >= max(self._unanswered[0].at, self._tree.resumed_at) + timeout:
             while not self._tree.ended:
                 self._tree.listen(None)
@@ -214,7 +241,7 @@ class WorkerRun:
         self._tree.wait_for_end(timeout)
 
     def baselines(self) -> list[DeviceBaseline]:
-        return [watch.baseline() for watch in self._monitor.sampler.gpus]
+        return [watch.baseline() for watch in self._sampler.gpus]
 
     def report_so_far(self, output_dir: str, began: float) -> Report:
         """For a call that was answered early. It `began` before this worker, if it had to wait for that."""
@@ -223,8 +250,8 @@ class WorkerRun:
         return self._report(_STILL_WARM, seconds, output_dir)
 
     def _usage(self) -> str:
-        gpu = f"GPU {format_size(peak)}, " if (peak := self._monitor.gpu_peak()) else ""
-        return f"peak so far: {gpu}host {format_size(self._monitor.sampler.host.peak)}"
+        gpu = f"GPU {format_size(peak)}, " if (peak := self._watchdog.gpu_peak()) else ""
+        return f"peak so far: {gpu}host {format_size(self._sampler.host.peak)}"
 
     def close(self) -> WorkerExit:
         """End the tree, wait for its memory, and give up the lease."""
@@ -240,26 +267,35 @@ class WorkerRun:
             judgement = self._verify()
             # Giving up early is no verdict: the lease file stays, and the next admission looks again.
             decided = judgement.clear or (self._context.cancel.level < Level.HURRY and self._tree.ended is not None)
+            if decided:
+                Verification(self._sampler.gpus, None).close()
         finally:
             self._place.release(verified=decided)
-        timeline = self._monitor.timeline(self._phases.began)
-        warnings = self._warnings + user_warnings.escapes(self._spec, self._monitor.sampler.others.used)
-        warnings += user_warnings.unenforced_budget(
-            self._spec, self._monitor.budgets.unenforced(self._monitor.sampler.gpus)
-        )
+        timeline = self._watchdog.timeline(self._phases.began)
+        warnings = self._warnings + user_warnings.escapes(self._spec, self._sampler.others.used)
+        warnings += user_warnings.unenforced_budget(self._spec, self._watchdog.budgets.unenforced(self._sampler.gpus))
         last_job = self._tree.leaving and self._tree.leaving.last_job
         sealed = last_job.answer if last_job and isinstance(last_job.answer, Sealed) and error is None else None
         self._calls += sealed is not None
         report = self._report(judgement, Seconds(**self._phases.seconds), self._output_dir)
-        idle = self._was_idle()
         return WorkerExit(
-            report, judgement, self.baselines(), error, sealed, fallback, warnings, timeline, idle, outgrown
+            report,
+            judgement,
+            self.baselines(),
+            error=error,
+            sealed=sealed,
+            fallback=fallback,
+            warnings=warnings,
+            timeline=timeline,
+            while_idle=self._was_idle(),
+            outgrown=outgrown,
+            is_left_to_next=not decided and self._place.lease is not None,
         )
 
     def _record_peak(self, error: BaseException | None) -> Outgrown | None:
         """Gives the learned budget, if the worker failed by that."""
-        spec, place, monitor = self._spec, self._place, self._monitor
-        short = isinstance(error, MemoryLimitError) and not (monitor.breach and monitor.breach.device is None)
+        spec, place, watchdog = self._spec, self._place, self._watchdog
+        short = isinstance(error, MemoryLimitError) and not (watchdog.breach and watchdog.breach.device is None)
         if short and not (spec.options.gpu_memory or place.has_learned_budget):
             oom_detection.note()  # it had all that was left of the budget around it, if there is one
         if place.learner is None:
@@ -267,21 +303,21 @@ class WorkerRun:
         return place.learner.record_peak(
             place.devices,
             place.budgets if place.has_learned_budget else {},
-            monitor.gpu_peak(),
+            watchdog.gpu_peak(),
             how="short" if short else "failed" if error else "worked",
             did_work=self._calls > 0 or any(one.job for one in self._unanswered),
-            has_doubtful_children=monitor.family.had_children and not monitor.stopped_at,
+            has_doubtful_children=self._family.had_children and not watchdog.stopped_at,
         )
 
     @property
     def has_measured(self) -> bool:
         """Whether it has its devices to itself only to be measured, and has a peak to show."""
         measuring = self._place.learner and not (self._place.has_learned_budget or self._spec.outgrown)
-        return bool(measuring and self._monitor.gpu_peak())
+        return bool(measuring and self._watchdog.gpu_peak())
 
     def _was_idle(self) -> bool:
         tree = self._tree
-        if self._error or self._monitor.stopped_at or self._context.cancel.level >= Level.STOP or not tree.ended:
+        if self._error or self._watchdog.stopped_at or self._context.cancel.level >= Level.STOP or not tree.ended:
             return False
         if tree.leaving:
             return not (tree.leaving.waits or tree.leaving.failure)
@@ -295,11 +331,14 @@ class WorkerRun:
         with self._noting_errors():
             if tree.leaving and not tree.ended:
                 if tree.leaving.waits:
-                    self._monitor.look_last(tree.leaving)
+                    self._monitor.look_last(tree.leaving, may_count=self._watchdog.stopped_at is None)
+                    self._watchdog.review(paused=True)
+                    children = (one for one in self._family.alive if one.pid != self._family.worker)
+                    self._left_running = [KilledProcess(one.pid, one.name) for one in children]
                     tree.let_go_on()
                     self._monitor.see_it_leave()
                 tree.wait_until_dead(politely=True)
-        for step in (tree.wait_until_dead, self._monitor.stop, tree.close):
+        for step in (tree.wait_until_dead, self._monitor.stop, self._watchdog.review_gpu_budgets, tree.close):
             with self._noting_errors():
                 step()
         self._phases.end("run", tree.ended.teardown_began if tree.ended else None)
@@ -315,19 +354,19 @@ class WorkerRun:
             self._error = self._error or error
 
     def _diagnose(self) -> tuple[BaseException | None, Fallback | None]:
-        tree, monitor, cancel = self._tree, self._monitor, self._context.cancel
+        tree, watchdog, cancel = self._tree, self._watchdog, self._context.cancel
         sent = self._unanswered[0] if self._unanswered else _Sent(None, 0.0, None)
         spec = self._spec if sent.item is None else dataclasses.replace(self._spec, item=sent.item)
-        if error := self._error or monitor.failure:
+        if error := self._error or watchdog.failure:
             return diagnosis.of_system(spec, "was ended", error) if isinstance(error, OSError) else error, None
         assert tree.ended
         # A worker that caught our SIGTERM and then returned may have only a part of its result.
         leaving = tree.leaving if tree.leaving and tree.leaving.at <= tree.ended.teardown_began else None
         failure = ((leaving.last_job.failure if leaving.last_job else None) or leaving.failure) if leaving else None
         fallback = tree.fallback or diagnosis.fallback_for(failure)
-        if monitor.breach and not (failure and failure.kind == "out_of_memory"):
-            return diagnosis.of_breach(spec, monitor.breach), fallback
-        if monitor.was_cancelled and not leaving:
+        if watchdog.breach and not (failure and failure.kind == "out_of_memory"):
+            return diagnosis.of_breach(spec, watchdog.breach), fallback
+        if watchdog.was_cancelled and not leaving:
             return StageCancelledError(f"{self._spec.who} was cancelled with `vacate cancel`."), None
         if cancel.level >= Level.STOP and not leaving:
             return cancel.interruption or InterruptedError(f"{spec.who} was stopped"), None
@@ -339,46 +378,46 @@ class WorkerRun:
         spec, budget = dataclasses.replace(self._spec, item=sent.item), min(self._place.budgets.values(), default=None)
         if failure.exit_code is not None:
             return diagnosis.of_program(spec, failure, self._tree.last_lines())
-        return diagnosis.of_failure(spec, failure, budget, self._monitor.gpu_peak())
+        return diagnosis.of_failure(spec, failure, budget, self._watchdog.gpu_peak())
 
     def _verify(self) -> Judgement:
         spec, context, lease, choice = self._spec, self._context, self._place.lease, self._place.choice
         doubts = [
-            f"the GPU could not be watched: {one}"
-            for one in (choice.problem, self._monitor.sampler.others.problem)
-            if one
+            f"the GPU could not be watched: {one}" for one in (choice.problem, self._sampler.others.problem) if one
         ]
         if self._tree.ended is None:
             doubts.append("its processes were not seen to end")
         judgements = [Judgement(Verdict.UNVERIFIED, doubt) for doubt in doubts]
-        if watches := self._monitor.sampler.gpus:
+        if watches := self._sampler.gpus:
             verification = Verification(watches, self._place.siblings, lease.eviction if lease else None)
             notice, timeout = Notice(spec.who, context.emit), spec.options.release_timeout
-            on_wait = functools.partial(lease.update, watches, verifying=True) if lease else lambda: None
+            on_wait = functools.partial(tell_others, lease, watches)
             judgements.append(with_holders(await_release(verification, timeout, context.cancel, notice, on_wait)))
         self._phases.end("release")
         return combine(judgements or [Judgement(Verdict.NO_GPU, f"no GPU was used or checked, since {choice.absence}")])
 
     def _report(self, judgement: Judgement, seconds: Seconds, output_dir: Path | str) -> Report:
-        monitor, ended = self._monitor, self._tree.ended
+        watchdog, ended = self._watchdog, self._tree.ended
+        # Some of what the stage left running, such as a pool, dies with the worker and needs no signal.
+        strays = {one.pid: one for one in (*self._left_running, *(ended.strays if ended else ()))}
         return Report(
             stage=self._spec.name,
             label=self._spec.label,
             status=Status.SUCCEEDED,
             verdict=judgement.verdict,
             evidence=judgement.sentence,
-            devices=(*(one.uuid for one in self._place.devices), *(one.uuid for one in monitor.sampler.others.used)),
-            gpu_peak_bytes=monitor.gpu_peak(),
+            devices=(*(one.uuid for one in self._place.devices), *(one.uuid for one in self._sampler.others.used)),
+            gpu_peak_bytes=watchdog.gpu_peak(),
             gpu_held_bytes=judgement.held,
-            host_peak_bytes=monitor.sampler.host.peak,
-            killed_processes=monitor.strays(ended.strays if ended else ()),
+            host_peak_bytes=self._sampler.host.peak,
+            killed_processes=tuple(strays.values()),
             seconds=seconds,
             output_dir=Path(output_dir) if os.access(output_dir, os.F_OK) else None,
-            kind=self._spec.kind,
-            calls=None if self._spec.kind == "call" else self._calls,
+            kind=self._spec.service.kind,
+            calls=None if self._spec.service.has_one_job else self._calls,
             gpu_budget_bytes=min(self._place.budgets.values(), default=None),
             gpu_budget_auto=self._spec.options.learns_budget,
-            gpu_budgets_outgrown=(*(one.budget for one in self._spec.outgrown), *monitor.outgrown),
+            gpu_budgets_outgrown=(*(one.budget for one in self._spec.outgrown), *watchdog.outgrown),
         )
 
 
@@ -386,7 +425,10 @@ def _take_baselines(spec: StageSpec, place: Placement, context: RunContext) -> t
     """A device that cannot be read is refused, or else noted in the placement as unwatched."""
     context.cancel.check()
     try:
-        return place, [DeviceWatch.begin(context.driver, device, context.recorder) for device in place.devices]
+        return place, [
+            DeviceWatch.begin(context.driver, one, encodable(spec.who), BookFiles(one.memory_id), context.recorder)
+            for one in place.devices
+        ]
     except UnreadableError as error:
         if spec.options.on_unreleased == "raise":
             raise devices.unreadable(spec.who, str(error)) from None

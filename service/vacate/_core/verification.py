@@ -11,15 +11,17 @@ from vacate_monitors.drivers import Driver
 from vacate_monitors.verdict import Judgement, Verdict
 from vacate_monitors.watch import DeviceWatch
 
-from ..._events import Notice
-from ..._leases.eviction import EvictionFiles
-from ..._leases.lease import Siblings
-from ..cancel import Cancel, Level
+from .._events import Notice
+from .._leases.books import BookFiles
+from .._leases.eviction import EvictionFiles
+from .._leases.lease import Lease, Siblings
+from .cancel import Cancel, Level
 
 # The shortest pause, and its share of the time waited so far. Two changes within one pause are taken for one.
 _USUAL_POLL, _RESTLESS_POLL = (0.005, 0.02), (0.0005, 0.0002)
 _LONGEST_POLL = 0.05
 _BEFORE_BLAMING_WARM_SECONDS = 1.0  # most memory that lags is back by then
+_BEFORE_STOPPING_NEWCOMERS_SECONDS = 2.0
 
 
 class Checkable(Protocol):
@@ -35,13 +37,12 @@ def await_release(
     timeout: float,
     cancel: Cancel | None = None,
     notice: Notice | None = None,
-    on_wait: Callable[[], None] = lambda: None,
+    on_wait: Callable[[Judgement, float], None] = lambda judgement, waited: None,
 ) -> Judgement:
     """Check until the memory is back, or has stayed for `timeout` seconds."""
     began = time.monotonic()
     while not (judgement := devices.check()).clear and not judgement.final:
-        on_wait()
-        waited = time.monotonic() - began
+        on_wait(judgement, waited := time.monotonic() - began)
         if waited >= timeout or (cancel and cancel.level is Level.HURRY):
             break
         if notice:
@@ -52,6 +53,14 @@ def await_release(
     return judgement
 
 
+def tell_others(lease: Lease | None, watches: Sequence[DeviceWatch], judgement: Judgement, waited: float) -> None:
+    """While a stage waits. If others keep ending beside it, its size may never be all back, nor the level still."""
+    if lease:
+        lease.update(watches, verifying=True)
+        if judgement.verdict is Verdict.UNVERIFIED and waited > _BEFORE_STOPPING_NEWCOMERS_SECONDS:
+            lease.stop_newcomers()
+
+
 def with_holders(judgement: Judgement) -> Judgement:
     """Name the processes that may have the memory. Finding them is slow, so it is for the last judgement only."""
     holders = processes.device_holders() if judgement.verdict is Verdict.HELD else []
@@ -60,20 +69,6 @@ def with_holders(judgement: Judgement) -> Judgement:
     names = ", ".join(f"{holder.name} (pid {holder.pid})" for holder in holders[:8])
     evidence = f"{judgement.evidence}; these have the driver open and may hold it: {names}"
     return dataclasses.replace(judgement, evidence=evidence)
-
-
-def doubt_from_twin(watches: Sequence[DeviceWatch], siblings: Siblings | None) -> Judgement | None:
-    """Stages of one size, as a map's workers are, cannot tell whose memory came back until all of it has."""
-    for watch in watches:
-        account = watch.account
-        if not (siblings and account.may_have_a_twin):
-            continue
-        for sibling in siblings.on([watch.uuid]) or ():
-            accounts = (one.account for one in sibling.baselines if one.uuid == watch.uuid)
-            if sibling.alive and any(map(account.may_be_confused_with, accounts)):
-                doubt = f"{account.label} has memory in use that may be the stage's or that of {sibling.describe()}"
-                return Judgement(Verdict.UNVERIFIED, f"{doubt}, which held as much")
-    return None
 
 
 class Verification:
@@ -89,7 +84,13 @@ class Verification:
     @classmethod
     def restore(cls, driver: Driver, stored: Iterable[DeviceBaseline], siblings: Siblings | None) -> "Verification":
         """Those from before the machine's last restart are left out, since no memory outlives that."""
-        return cls([DeviceWatch.restore(driver, one) for one in stored if one.boot == processes.boot_id()], siblings)
+        here = (one for one in stored if one.boot == processes.boot_id())
+        return cls([DeviceWatch.restore(driver, one, BookFiles(one.uuid)) for one in here], siblings)
+
+    def close(self) -> None:
+        """The stage has its verdict, and waits for nothing more."""
+        for watch in self._watches:
+            watch.leave()
 
     @property
     def restless(self) -> bool:
@@ -103,7 +104,7 @@ class Verification:
         found = {watch: watch.check() for watch in self._watches}
         judgement = verdict.combine(list(found.values()))
         if judgement.clear:
-            return doubt_from_twin(self._watches, self._siblings) or judgement
+            return judgement
         doubtful = [
             watch.uuid for watch, one in found.items() if one.verdict is Verdict.UNVERIFIED and not watch.account.error
         ]
@@ -117,7 +118,7 @@ class Verification:
             watch.siblings_entries = {entry for use in uses for entry in use.entries} & {
                 *watch.account.entries.outlasting
             }
-        for warm in (one for one in running if one.kind == "warm"):
+        for warm in (one for one in running if one.gives_way == "when_idle"):
             if time.monotonic() - self._began > _BEFORE_BLAMING_WARM_SECONDS:
                 siblings.ask_to_leave(warm)
         if not running:

@@ -13,18 +13,18 @@ from vacate_stages.inheritance.generators import Generators
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job, Sealed
 from vacate_stages.transport import values
 
-from ..._report import Report
-from .. import direct, request
-from ..admission import deadlocks
-from ..cancel import Cancel
-from ..gate import Gate, Outcome
-from ..randomness import Loan
-from ..request import Call, Request
-from ..spec import RunContext, StageSpec
-from ..worker_exit import WorkerExit
-from .executors import Run
-from .retry_loop import RetryLoop
-from .worker_run import WorkerRun
+from .._report import Report
+from . import direct, request
+from .admission import deadlocks
+from .cancel import Cancel
+from .context import RunContext, Worker
+from .gate import Gate, Outcome
+from .randomness import Loan
+from .request import Call, Request
+from .running.retry_loop import RetryLoop
+from .running.worker_run import WorkerRun
+from .spec import StageSpec
+from .worker_exit import WorkerExit
 
 _POLL_SECONDS = 0.05
 
@@ -93,7 +93,7 @@ class LoadedWorker:
                 dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries()))
             )
 
-        def work(worker: Run) -> Sealed | BaseException | None:
+        def work(worker: Worker) -> Sealed | BaseException | None:
             if loading:
                 loaded = self.submit(worker, LendingJob(loading.pop(), {}), loan)
                 if loaded is not None:
@@ -115,7 +115,7 @@ class LoadedWorker:
         finally:
             if isinstance(written.request, str):
                 values.remove(self._arguments)
-            if self.spec.kind == "warm" and os.access(self._checkpoint, os.F_OK):
+            if self.spec.service.has_separate_calls and os.access(self._checkpoint, os.F_OK):
                 shutil.rmtree(self._checkpoint, ignore_errors=True)
 
     def job(self, written: values.Written, inherited: Inherited, output_dir: str, *, own_output: bool) -> LendingJob:
@@ -130,7 +130,7 @@ class LoadedWorker:
         )
         return LendingJob(job, written.pickler.generators)
 
-    def submit(self, worker: Run, given: LendingJob, loan: Loan) -> Sealed | BaseException | None:
+    def submit(self, worker: Worker, given: LendingJob, loan: Loan) -> Sealed | BaseException | None:
         starts = loan.lend({**self._generators, **given.generators})
         return worker.submit(given.job._replace(inherited=given.job.inherited._replace(generators=starts)), loan)
 

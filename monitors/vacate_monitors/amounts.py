@@ -1,0 +1,93 @@
+"""The parts that a GPU's level is made of, and which of them a fall of the level can be.
+
+The *level* is a GPU's total use less the sizes in its process list. Nothing here reads a device or a clock.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from .samples import TOLERANCE
+
+_MOST_NAMED = 8
+
+
+def near(first: int, second: int) -> bool:
+    return abs(first - second) <= TOLERANCE
+
+
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """A past reading: when it was taken, and what the level would be if all that came after it were gone."""
+
+    at: float
+    level: int
+
+
+class Amount(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Memory in the level: what an ended process held, or what an unlisted stranger took."""
+
+    size: int | None  # None after a process that had neither an entry nor a count
+    before: Mark  # the last reading without it
+    top: int  # the level with it
+    at: float  # when it came, or last took another amount's place
+    entries: frozenset[int] = frozenset()  # the entries of the list that it may have belonged to
+    stages: frozenset[str] = frozenset()  # the IDs of the stages that wait for it
+    left_by: frozenset[tuple[str, str]] = frozenset()  # the IDs and titles of some that have done so, for messages
+    is_doubtful: bool = False  # it may be memory of some other process than those
+
+    @property
+    def likely_size(self) -> int:
+        return max(0, self.top - self.before.level) if self.size is None else self.size
+
+    def may_include(self, size: int) -> bool:
+        """Whether a fall of that size could be this amount, or a process's part of a rise that several made."""
+        if self.size is None or (self.is_doubtful and not self.entries and self.size > size):
+            return True
+        return abs(self.size - size) <= 2 * TOLERANCE
+
+    def awaited_by(self, stage: str, title: str) -> "Amount":
+        return replace(self, stages=self.stages | {stage}, left_by=_few(self.left_by | {(stage, title)}))
+
+    def in_place_of(self, gone: "Amount", at: float) -> "Amount":
+        """This amount, once another of its size has come back. Nothing shows which of the two that really was."""
+        entries, stages, left_by = self.entries | gone.entries, self.stages | gone.stages, self.left_by | gone.left_by
+        return replace(self, at=at, entries=entries, stages=stages, left_by=_few(left_by), is_doubtful=True)
+
+    def lowered(self, mark: Mark, size: int) -> Mark:
+        """The mark, now that this amount has gone. Only a later reading had it in its level."""
+        part = min(size, max(0, mark.level - self.before.level)) if mark.at > self.before.at else 0
+        return Mark(mark.at, mark.level - part)
+
+
+def _few(stages: frozenset[tuple[str, str]]) -> frozenset[tuple[str, str]]:
+    return frozenset(sorted(stages)[:_MOST_NAMED])
+
+
+class Match(NamedTuple):
+    error: int  # by how many bytes the fall differs
+    amounts: Sequence[Amount]
+
+
+def latest_first(amounts: Sequence[Amount]) -> list[Amount]:
+    return sorted(amounts, key=lambda one: one.before.at)[::-1]
+
+
+def matches(amounts: Sequence[Amount], fall: int, level: int) -> Iterator[Match]:
+    """Each single amount that a fall to this level can be, the latest first."""
+    for one in latest_first(amounts):
+        if one.size is not None and near(one.size, fall):
+            yield Match(abs(one.size - fall), [one])
+        elif near(level + fall, one.top) and near(level, one.before.level):  # its size was unknown, or too low
+            yield Match(abs(level - one.before.level), [one])
+
+
+def joint_matches(amounts: Sequence[Amount], fall: int) -> Iterator[Match]:
+    """The latest few amounts, if the fall is their sum."""
+    sized, error = latest_first([one for one in amounts if one.size]), fall
+    for count, one in enumerate(sized, 1):
+        error -= one.likely_size
+        # Each process may cost the device a little more than its entry says.
+        if count > 1 and -TOLERANCE <= error <= TOLERANCE * count:
+            yield Match(abs(error), sized[:count])

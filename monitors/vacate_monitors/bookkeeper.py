@@ -1,0 +1,81 @@
+"""Enter one stage's samples in the book that it shares with the other stages on a GPU.
+
+The stage keeps a copy of the book as it last saw it. If the shared book is lost, damaged, cannot be written or has
+forgotten the stage, the stage goes on with that copy, and joins again once it waits for nothing there.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from .book import Book, Note
+from .samples import Sample
+
+_TRIES = 50
+
+
+class SharedBook(Protocol):
+    """Both methods may raise OSError."""
+
+    @property
+    def page_number(self) -> int:
+        """How many times the book has been replaced."""
+
+    def read(self) -> Book | None:
+        """None if there is no sound book."""
+
+    def replace(self, book: Book) -> bool:
+        """False if another stage has replaced what `read` last gave."""
+
+
+class Bookkeeper:
+    def __init__(self, stage: str, book: Book, shared: SharedBook | None, *, is_apart: bool = True) -> None:
+        self.book, self.shared = book, shared
+        self.is_apart = is_apart  # its own copy has samples that the shared book lacks
+        self.position = 0  # sorts the samples of all stages as the book took them
+        self._stage = stage
+
+    def enter(self, sample: Sample, note: Note, began: float, read_again: Callable[[], Sample]) -> Sample:
+        """Gives the sample as it was entered. Its reading `began` at that time."""
+        own = self.book
+        with contextlib.suppress(OSError):
+            for _ in range(_TRIES if self.shared else 0):
+                assert self.shared
+                stored = self.shared.read()
+                if (book := self._to_go_on_with(stored, sample, note)) is None:
+                    break
+                if began < book.changed_at and not book.agrees_with(sample.again or sample):
+                    if (again := read_again()).level is None:
+                        break
+                    began, sample = book.changed_at, replace(sample, again=again)
+                    continue
+                is_same = (book := book.after(sample, note)) == stored
+                if is_same or self.shared.replace(book):
+                    self.book, self.is_apart, self.position = book, False, 2 * self.shared.page_number + is_same
+                    return sample
+        self.book, self.is_apart = own.after(sample := replace(sample, again=None), note), True
+        return sample
+
+    def _to_go_on_with(self, stored: Book | None, sample: Sample, note: Note) -> Book | None:
+        """The shared book with this stage in it. None if only its own copy knows what it waits for."""
+        stage = self._stage
+        if stored and stage in stored.members and not self.is_apart:
+            return stored
+        if stage not in self.book.members:  # this is its first sample
+            return stored or self.book
+        own = self.book.after(sample, note)
+        if own.awaited_by(stage) or own.may_hide(stage):
+            return None
+        own = self.book.copy_for(stage)
+        return replace(stored, members=stored.members | own.members) if stored else own
+
+    def leave(self, at: float) -> None:
+        """The stage has its verdict. Its own copy still has what it waited for."""
+        with contextlib.suppress(OSError):
+            for _ in range(_TRIES):
+                if not (self.shared and (book := self.shared.read()) and self._stage in book.members):
+                    return
+                if self.shared.replace(book.without(self._stage, at)):
+                    return

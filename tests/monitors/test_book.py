@@ -1,0 +1,175 @@
+"""The book's rules with several stages, on samples that are written by hand, and its files. Sizes are in MiB."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from vacate._leases.books import BookFiles
+from vacate_monitors.account import Account
+from vacate_monitors.book import Book, Note
+from vacate_monitors.bookkeeper import Bookkeeper
+from vacate_monitors.samples import CudaUse, Sample
+from vacate_monitors.traces import Replay
+from vacate_monitors.verdict import judge
+
+MiB = 1 << 20
+
+
+class Gpu:
+    """Stage N has one process, whose PID and entry are N. An unlisted stranger holds 4,000 MiB."""
+
+    def __init__(self):
+        self.rules, self.now, self.level, self.listed, self.dying = Replay(), 0.0, 4000, {}, set()
+
+    def read(self, stage, seconds=0.01, **more):
+        self.now += seconds
+        entries = {pid: size * MiB for pid, size in self.listed.items()}
+        own = {stage: stage} if stage in entries else {}
+        about = {"ours": own, "processes": dict.fromkeys(own, CudaUse(context=True)), "ending": stage in self.dying}
+        self.dying.discard(stage)
+        sample = Sample(self.now, self.level * MiB + sum(entries.values()), entries, **about, **more)
+        return self.rules.add(stage, sample)
+
+    def start(self, stage, size):
+        self.read(stage)
+        self.listed[stage] = size
+        self.read(stage)
+
+    def end(self, stage):
+        self.level += self.listed.pop(stage)
+        self.dying.add(stage)
+
+    def lag(self, stage, size):
+        self.start(stage, size)
+        self.end(stage)
+        self.read(stage)
+
+
+@pytest.fixture
+def gpu():
+    return Gpu()
+
+
+def test_a_fall_releases_the_stage_of_its_size_and_no_other(gpu):
+    gpu.lag(1, 1000)
+    gpu.lag(2, 700)
+    gpu.level -= 700
+    assert (gpu.read(1).verdict, gpu.read(1).held, gpu.read(2).verdict) == ("held", 1000 * MiB, "released")
+
+
+def test_a_twin_that_ends_after_all_of_the_size_was_back_holds_nobody_up(gpu):
+    gpu.lag(1, 1000)
+    gpu.start(2, 1000)
+    gpu.level -= 1000
+    gpu.read(2)
+    gpu.end(2)
+    assert (gpu.read(2).verdict, gpu.read(1).verdict) == ("held", "released")
+
+
+def test_an_entry_counts_with_the_size_that_any_stage_last_saw(gpu):
+    gpu.start(1, 300)
+    gpu.start(2, 700)
+    gpu.listed[1] = 2000
+    gpu.read(2)
+    gpu.end(1)
+    assert gpu.read(1).held == 2000 * MiB
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_what_a_sibling_saw_of_a_process_that_ended_unseen_is_out(gpu, is_listed):
+    gpu.start(2, 700)
+    gpu.read(1)
+    if is_listed:
+        gpu.listed[9] = 1000
+        gpu.read(2)
+        del gpu.listed[9]
+    gpu.level += 1000
+    gpu.read(2)
+    assert not gpu.read(1, unseen=True).clear and not gpu.read(1, seconds=30).clear
+    gpu.level -= 1000
+    assert gpu.read(1).clear
+
+
+def test_after_an_unseen_end_a_stage_waits_for_what_was_out_but_only_for_ten_seconds(gpu):
+    gpu.lag(1, 1000)
+    gpu.read(2)
+    assert "stage 1" in gpu.read(2, unseen=True).evidence and not gpu.read(2, seconds=9).clear
+    assert gpu.read(2, seconds=2).clear
+
+
+@pytest.mark.parametrize(("gave_up", "verdict"), [(False, "unverified"), (True, "released")])
+def test_beside_a_leak_of_its_size_a_fall_at_its_end_releases_a_stage_once_nobody_waits_for_the_leak(
+    gpu, gave_up, verdict
+):
+    gpu.lag(1, 1000)
+    if gave_up:
+        gpu.rules.end(1, gpu.now)
+    gpu.start(2, 1000)
+    gpu.end(2)
+    gpu.level -= 1000
+    assert gpu.read(2).verdict == verdict
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(30, "unverified"), (70, "released")])
+def test_a_leak_that_nobody_waits_for_becomes_a_strangers_after_a_minute(gpu, seconds, verdict):
+    gpu.lag(1, 1000)
+    gpu.rules.end(1, gpu.now)
+    gpu.now += seconds
+    gpu.lag(2, 1000)
+    gpu.level -= 1000
+    gpu.read(2)
+    assert gpu.read(2, seconds=2).verdict == verdict
+
+
+def test_a_release_in_steps_counts_once_the_level_has_stayed_also_beside_a_leak(gpu):
+    gpu.lag(1, 700)
+    gpu.lag(2, 1000)
+    for _ in range(4):
+        gpu.level -= 250
+        assert not gpu.read(2).clear
+    assert gpu.read(2, seconds=2).clear and not gpu.read(1).clear
+
+
+def test_an_entry_that_shrinks_before_the_total_does_is_out_in_full(gpu):
+    gpu.start(1, 1000)
+    gpu.listed[1], gpu.level = 400, gpu.level + 600
+    gpu.read(1)
+    gpu.end(1)
+    gpu.level -= 400
+    assert gpu.read(1).held == 600 * MiB
+
+
+def join(first):
+    account = Account.open("a stage", "GPU 0", first)
+    keeper = Bookkeeper(account.stage, Book.open(first), BookFiles("gpu"))
+    keeper.enter(first, Note(account.stage, account.title), first.at, None)
+    return account, keeper
+
+
+def test_a_reading_that_another_has_overtaken_is_taken_again_and_undoes_nothing():
+    idle, running = Sample(1, 4000 * MiB, {}), Sample(2, 5000 * MiB, {7: 1000 * MiB}, ours={7: 7})
+    (account, keeper), (slow_account, slow) = join(idle), join(idle)
+    for sample in (running, dead := Sample(3, 5000 * MiB, {}, ending=True)):
+        keeper.enter(sample, account.add(sample), sample.at, None)
+    stale = replace(idle, at=4)
+    entered = slow.enter(stale, slow_account.add(stale), 1.5, lambda: replace(dead, at=5))
+    keeper.enter(later := replace(dead, at=6), account.add(later), 6, None)
+    assert entered.again and not slow.is_apart and judge(account, keeper.book).held == 1000 * MiB
+
+
+def test_no_writer_undoes_another_and_what_a_killed_one_left_is_removed(tmp_path):
+    def add_to_the_level(_):
+        files, added = BookFiles("gpu"), 0
+        while added < 50:
+            book = files.read()
+            added += files.replace(replace(book, level=book.level + 1))
+
+    (first := BookFiles("gpu")).read()
+    assert first.replace(Book.open(Sample(0, 0, {})))
+    (folder,) = (tmp_path / "runtime/books").iterdir()
+    (folder / f"{2:012d}-ab-cd.json").write_text("half a page")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_to_the_level, range(4)))
+    assert BookFiles("gpu").read().level == 200 and len(os.listdir(folder)) == 2
