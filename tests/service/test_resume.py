@@ -121,7 +121,7 @@ def test_a_damaged_output_is_recomputed_and_never_served(victim, damage):
 def test_an_unknown_format_is_refused_clearly(file):
     vacate.run(node := vacate.stage(produce).bind())
     edit(next(Path(".vacate").glob(file)), '{"format": ', '{"format": 9')
-    with pytest.raises(vacate.VacateError, match=r"has format 9[12].*Upgrade vacate"):
+    with pytest.raises(vacate.VacateError, match=r"has format 9[13].*Upgrade vacate"):
         vacate.run(node, resume=True)
 
 

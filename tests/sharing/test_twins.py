@@ -69,11 +69,11 @@ def test_a_twins_release_just_as_a_process_ends_is_not_that_ones(
 ):
     gpu.set(leak_bytes="all", **VIEWS[view])
     program, twin, twins_gate = caller("first")
-    stage = vacate.stage(through_a_child if ending == "has a child" else hold, **SHARED)
-    call, pid = in_background(stage.options(timeout=3 if ending == "times out" else None), "1GiB", gate), gate.news()
-    samples.wait_for_two_more()
     twins_gate.open()
     wait_until_verifying("first")
+    stage = vacate.stage(through_a_child if ending == "has a child" else hold, **SHARED)
+    stage = stage.options(timeout=3 if ending == "times out" else None)
+    call, pid = in_background(stage.with_report, "1GiB", gate), gate.news()
     samples.wait_for_two_more()
     if twins_caller == "is killed":
         program.kill()
@@ -86,8 +86,9 @@ def test_a_twins_release_just_as_a_process_ends_is_not_that_ones(
         give_back(gpu, twin)
         {"is killed": lambda: kill(pid), "times out": lambda: None, "has a child": gate.open}[ending]()
         wait_for(lambda: not alive(pid))
-    report = call.exception(60).report
-    assert report.verdict != "released" and gpu.used() == GiB + CONTEXT
+    report = (call.exception(60) or call.result()).report
+    assert report.verdict != "released"
+    assert gpu.used() == GiB + CONTEXT
     assert "stage 'first'" in report.evidence or ending == "times out"  # on a busy machine, that may come too soon
 
 
@@ -108,20 +109,21 @@ def test_twins_are_released_together_once_all_their_memory_is_back(gpu, tmp_path
 
 
 @with_sizes
-def test_a_waiter_does_not_take_a_twins_release_for_that_of_a_warm_worker(gpu, caller, tmp_path, caplog, view):
+def test_a_waiter_does_not_take_a_twins_release_for_that_of_a_warm_worker(gpu, caller, tmp_path, view):
     gpu.set(leak_bytes="all", **VIEWS[view])
-    warm_caller, warm, warm_gate = caller("warm", "support.forever()", keep_warm=600)
-    wait_for(lambda: f'"bytes":{GiB + CONTEXT}' in lease_text(tmp_path))
-    warm_gate.open()
     _, twin, twins_gate = caller("first")
     twins_gate.open()
     wait_until_verifying("first")
-    suspend(warm_caller.pid)
+    warm_caller, warm, warm_gate = caller("warm", "support.forever()", keep_warm=600, gpu_memory="8GiB")
+    wait_for(lambda: f'"bytes":{GiB + CONTEXT}' in lease_text(tmp_path))
+    warm_gate.open()
+    with table_locked():
+        suspend(warm_caller.pid)
     with between_two_readings(gpu):
         give_back(gpu, twin)
         kill(warm)
         wait_for(lambda: not alive(warm))
-    trainer = in_background(vacate.stage(lambda: gpu.used(), gpu_memory="10GiB", queue_timeout=2))
+    trainer = in_background(vacate.stage(lambda: gpu.used(), gpu_memory="8GiB", queue_timeout=2))
     assert isinstance(trainer.exception(60), vacate.StageTimeoutError)
     give_back(gpu, warm)
     assert vacate.stage(lambda: gpu.used())() == 0
@@ -133,7 +135,7 @@ def test_in_lanes_of_killed_and_lagging_twins_none_is_early_and_none_is_withheld
     assert lanes.run(gpu, tmp_path, 60) == {"right": 60}
 
 
-def test_while_twins_are_in_doubt_no_newcomer_joins_them_unless_their_callers_are_suspended(gpu, caller, caplog):
+def test_while_twins_are_in_doubt_no_newcomer_joins_them_unless_their_callers_are_suspended(gpu, caller):
     gpu.set(leak_bytes="all")
     programs, pids, gates = zip(caller("first"), caller("second"), strict=True)
     for gate, name in zip(gates, ("first", "second"), strict=True):

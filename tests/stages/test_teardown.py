@@ -388,7 +388,7 @@ def test_ctrl_c_is_raised_only_after_teardown_and_verification(gpu, gate, progra
         assert "Ctrl-C again" in caller.stderr.readline()
         gpu.set(hold_release=0)
     assert caller.communicate()[0] == "interrupted with 0\n"
-    assert not list((tmp_path / "runtime" / "leases").iterdir())
+    assert not list(tmp_path.glob("runtime/leases/*"))
     if blocker:
         blocker.leave()
 
