@@ -53,6 +53,7 @@ class Member(msgspec.Struct, frozen=True):
     last: Mark  # at its last sample
     base: Mark  # at its last sample in which it held nothing outside the list
     unseen_end_at: float | None = None
+    holds_unlisted: bool = False
 
 
 class Book(msgspec.Struct):
@@ -120,8 +121,11 @@ class Book(msgspec.Struct):
             if (shrunk := min(change, self.entries[entry] - sizes[entry])) > TOLERANCE:
                 left[entry], change = shrunk, change - shrunk
         came = at if self.members else at - RECENT_SECONDS  # with nobody reading, they may have left long ago
-        top = before.level + sum(left.values())
-        leaving = [Amount(size, before, top, came, frozenset({one})) for one, size in left.items() if size > TOLERANCE]
+        leaving = [
+            Amount(size, before, before.level + size, came, frozenset({entry}))
+            for entry, size in left.items()
+            if size > TOLERANCE
+        ]
         self.moved_at = at if level != self.level else self.moved_at
         self.entries, self.level, self.changed_at, self.out = sizes, level, at, (*self.out, *leaving)
         if change > TOLERANCE:
@@ -133,7 +137,10 @@ class Book(msgspec.Struct):
 
     def _explain_fall(self, fall: int, at: float, leaving: list[Amount]) -> None:
         """`leaving` has the amounts whose processes have ended since the last reading."""
-        fitting = [*matches(self.out, fall, self.level), *joint_matches(self.out, fall)]
+        fitting = [
+            *matches([*filter(self._can_fit_a_fall, self.out)], fall, self.level),
+            *joint_matches(self.out, fall),
+        ]
         best = min(fitting, key=lambda one: one.error, default=None)
         rival = min(matches(self.taken, fall, self.level), key=lambda one: one.error, default=None)
         at_once = best is not None and all(one in leaving for one in best.amounts)
@@ -148,6 +155,10 @@ class Book(msgspec.Struct):
             contested = [one for match in fitting for one in match.amounts]
             self.taken = _less(self.taken, rival.amounts)
             self._change_out(contested.__contains__, lambda one: replace(one, is_doubtful=True))
+
+    def _can_fit_a_fall(self, amount: Amount) -> bool:
+        """An unknown size is taken to be the level's rise, unless other stages may have a part in that."""
+        return amount.size is not None or len(self.members) <= 1
 
     def _bring_back(self, back: Sequence[Amount], fall: int, at: float, *, at_once: bool = False) -> None:
         """Nothing tells amounts of one size apart, so those that remain are now awaited in place of these."""
@@ -177,15 +188,16 @@ class Book(msgspec.Struct):
         self._change_out(lambda one: bool(one.entries & note.entries), awaited)
         if note.unseen_end:
             since = (member.last if note.holds_unlisted or note.unlisted_end else member.base).at
-            rises = [one for one in self.taken if one.before.at >= since]
-            self.taken = _less(self.taken, rises)
-            self.out = (*self.out, *(replace(one, is_doubtful=True) for one in rises))
+            if rises := [one for one in self.taken if one.before.at >= since]:
+                size, before = sum(one.likely_size for one in rises), rises[0].before
+                self.taken = _less(self.taken, rises)
+                self.out = (*self.out, Amount(size, before, before.level + size, at, is_doubtful=True))
             self._change_out(
                 lambda one: one.before.at >= since and not (one.entries and one.entries <= note.listed_before), awaited
             )
         if note.unlisted_end and (amount := self._unlisted_amount(member, note.unlisted_end, at)):
             self.out = (*self.out, amount := awaited(amount))
-            if self._has_returned(amount):
+            if self._can_fit_a_fall(amount) and self._has_returned(amount):
                 self._bring_back_from(amount, at)
         is_unseen = note.unseen_end or (note.unlisted_end and note.unlisted_end.counted is None)
         member = Member(
@@ -193,6 +205,7 @@ class Book(msgspec.Struct):
             now,
             member.base if note.holds_unlisted else now,
             at if is_unseen else member.unseen_end_at,
+            note.holds_unlisted,
         )
         self.members = self.members | {note.stage: member}
 
@@ -209,12 +222,8 @@ class Book(msgspec.Struct):
         size = end.counted + max(0, min(end.managed, most - end.counted))
         if size <= TOLERANCE:
             return None
-        own = (
-            rises
-            if near(rise, size)
-            else [one for one in rises if any(near(one.likely_size, part) for part in (size, rise))]
-        )
-        self.taken = _less(self.taken, own)
+        holders = 1 + sum(one.holds_unlisted for one in self.members.values() if one is not member)
+        self.taken = _less(self.taken, rises) + (() if near(rise, size) else _strangers_part(rises, size, holders))
         level = min(base.level, top - end.counted) if end.counted else max(base.level, top - size)
         return Amount(size, Mark(base.at, level), top, at, is_doubtful=size != end.counted)
 
@@ -245,6 +254,13 @@ class Book(msgspec.Struct):
 
     def _change_out(self, applies: Callable[[Amount], bool], changed: Callable[[Amount], Amount]) -> None:
         self.out = tuple(changed(one) if applies(one) else one for one in self.out)
+
+
+def _strangers_part(rises: list[Amount], size: int, holders: int) -> tuple[Amount, ...]:
+    """What remains of some rises if so many stages each took that size. Each stage tells the book of its own end."""
+    if len(rises) == 1 and (rest := rises[0].likely_size - size) > TOLERANCE:
+        return (replace(rises[0], size=rest, top=rises[0].top - size),)
+    return _less(tuple(rises), [one for one in rises if near(one.likely_size, size)][:holders])
 
 
 def _is_expected(amount: Amount, at: float) -> bool:

@@ -68,6 +68,16 @@ def test_a_twin_that_ends_after_all_of_the_size_was_back_holds_nobody_up(gpu):
     assert (gpu.read(2).verdict, gpu.read(1).verdict) == ("held", "released")
 
 
+def test_two_twins_that_end_just_as_two_others_come_back_are_both_still_out(gpu):
+    gpu.lag(1, 1000)
+    gpu.lag(2, 1000)
+    for step in (gpu.start, lambda stage, _: gpu.end(stage)):
+        step(3, 1000)
+        step(4, 1000)
+    gpu.level -= 2000
+    assert not (gpu.read(3).clear or gpu.read(4).clear)
+
+
 def test_an_entry_counts_with_the_size_that_any_stage_last_saw(gpu):
     gpu.start(1, 300)
     gpu.start(2, 700)

@@ -97,7 +97,7 @@ def test_while_an_ended_program_of_our_size_has_memory_left_that_may_be_ours(sta
         (1000, [500, -1000], RELEASED),
         (1000, [-3000], UNVERIFIED),
         (700, [-1000], RELEASED),
-        (700, [-850], ("held", 150)),
+        (700, [-850], UNVERIFIED),
     ],
     ids=str,
 )
