@@ -8,9 +8,10 @@ import uuid
 
 import msgspec
 
-from .book import Note, UnlistedEnd
+from .book import Note
 from .ownership import UNSEEN, Ownership
 from .samples import TOLERANCE, Sample
+from .unlisted import UnlistedEnd
 from .views import View
 
 
@@ -78,7 +79,7 @@ class Account(msgspec.Struct):
             return None
         if self.missed_an_end:
             sample, self.missed_an_end = msgspec.structs.replace(sample, ending=True, unseen=True), False
-        listed_before, sized = frozenset(self.entries.sizes), self.entries.sized() - sample.processes.keys()
+        sized = self.entries.sized() - sample.processes.keys()
         left = self.entries.update(sample)
         self.unsized.update(sample, sized | self.entries.sized())
         if self.level is None or (level := sample.level) is None:
@@ -98,7 +99,7 @@ class Account(msgspec.Struct):
         holds_unlisted = bool(self.unsized.pids or self.mapped)
         self.base = self.base if holds_unlisted else level
         entries = frozenset({*self.entries.ours, *left})
-        return Note(self.stage, self.title, entries, holds_unlisted, end, unseen_end, listed_before)
+        return Note(self.stage, self.title, entries, holds_unlisted, end, unseen_end)
 
     def _what_is_missing(self, sample: Sample) -> str | None:
         if self.level is not None:

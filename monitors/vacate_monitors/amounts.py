@@ -36,14 +36,15 @@ class Amount(msgspec.Struct, frozen=True, omit_defaults=True):
     stages: frozenset[str] = frozenset()  # the IDs of the stages that wait for it
     left_by: frozenset[tuple[str, str]] = frozenset()  # the IDs and titles of some that have done so, for messages
     is_doubtful: bool = False  # it may be memory of some other process than those
+    part_of: int = 0  # if no entry explains it: the whole rise, which any number of processes may have made
 
     @property
     def likely_size(self) -> int:
         return max(0, self.top - self.before.level) if self.size is None else self.size
 
     def may_include(self, size: int) -> bool:
-        """Whether a fall of that size could be this amount, or a process's part of a rise that several made."""
-        if self.size is None or (self.is_doubtful and not self.entries and self.size > size):
+        """Whether a fall of that size could be this amount, or a process that had a part in the same rise."""
+        if self.size is None or size <= self.part_of + TOLERANCE:
             return True
         return abs(self.size - size) <= 2 * TOLERANCE
 
@@ -54,6 +55,10 @@ class Amount(msgspec.Struct, frozen=True, omit_defaults=True):
         """This amount, once another of its size has come back. Nothing shows which of the two that really was."""
         entries, stages, left_by = self.entries | gone.entries, self.stages | gone.stages, self.left_by | gone.left_by
         return replace(self, at=at, entries=entries, stages=stages, left_by=_few(left_by), is_doubtful=True)
+
+    def as_a_strangers(self) -> "Amount":
+        """Nobody waits for it."""
+        return Amount(self.likely_size, self.before, self.top, self.at)
 
     def lowered(self, mark: Mark, size: int) -> Mark:
         """The mark, now that this amount has gone. Only a later reading had it in its level."""
@@ -68,6 +73,11 @@ def _few(stages: frozenset[tuple[str, str]]) -> frozenset[tuple[str, str]]:
 class Match(NamedTuple):
     error: int  # by how many bytes the fall differs
     amounts: Sequence[Amount]
+
+
+def less(amounts: tuple[Amount, ...], some: Sequence[Amount]) -> tuple[Amount, ...]:
+    """By identity, since two amounts can be equal."""
+    return tuple(one for one in amounts if not any(one is other for other in some)) if some else amounts
 
 
 def latest_first(amounts: Sequence[Amount]) -> list[Amount]:

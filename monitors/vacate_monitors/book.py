@@ -9,29 +9,23 @@
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from .amounts import Amount, Mark, joint_matches, latest_first, matches, near
+from . import unlisted
+from .amounts import Amount, Mark, joint_matches, latest_first, less, matches, near
 from .samples import TOLERANCE, Sample
+from .unlisted import UnlistedEnd
 
 STAY_SECONDS = 2.0  # a stranger that keeps shrinking passes any level, but does not stay there
 RECENT_SECONDS = 10.0  # for which memory is expected back at any moment, even if no stage waits for it
 MEMORY_SECONDS = 60.0  # after which the book forgets a silent stage, and takes what nobody waits for as a stranger's
 _HEARTBEAT_SECONDS = 1.0
 _MOST_TAKEN = 64
-
-
-class UnlistedEnd(NamedTuple):
-    """The end of all the memory that a stage held outside the list."""
-
-    counted: int | None  # None if a process had neither an entry nor a count
-    managed: int = 0  # the most that its mappings of managed memory allowed for
-    is_ahead: bool = False  # the worker has counted, and is about to end
-    had_context: bool = False
 
 
 class Note(NamedTuple):
@@ -43,7 +37,6 @@ class Note(NamedTuple):
     holds_unlisted: bool = False
     unlisted_end: UnlistedEnd | None = None
     unseen_end: bool = False  # a process has ended that may have taken memory since the stage's last sample
-    listed_before: frozenset[int] = frozenset()  # the whole list at that last sample
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -86,14 +79,15 @@ class Book(msgspec.Struct):
         return (reading.sizes, reading.level) == (self.entries, self.level)
 
     def awaited_by(self, stage: str) -> list[Amount]:
-        return [one for one in self.out if stage in one.stages]
+        return [one for one in (*self.out, *self.taken) if stage in one.stages]
 
     def may_hide(self, stage: str) -> list[Amount]:
         """What was out as a process of the stage ended unseen. It may be back, with that one's memory in its place."""
         member = self.members.get(stage)
         if not member or (end := member.unseen_end_at) is None or member.seen_at > end + RECENT_SECONDS:
             return []
-        return [one for one in self.out if one.before.at < end and _is_expected(one, end)]
+        unclaimed = (one for one in self.taken if self._may_be_claimed(one, member.seen_at))
+        return [one for one in (*self.out, *unclaimed) if one.before.at < end and _is_expected(one, end)]
 
     def without(self, stage: str, at: float) -> "Book":
         """The book once the stage has its verdict. What it has given up on is no longer expected at any moment."""
@@ -121,15 +115,21 @@ class Book(msgspec.Struct):
             if (shrunk := min(change, self.entries[entry] - sizes[entry])) > TOLERANCE:
                 left[entry], change = shrunk, change - shrunk
         came = at if self.members else at - RECENT_SECONDS  # with nobody reading, they may have left long ago
+        without = Mark(
+            before.at, before.level - sum(one.likely_size for one in self.taken if self._may_be_claimed(one, at))
+        )
         leaving = [
-            Amount(size, before, before.level + size, came, frozenset({entry}))
+            Amount(size, without, before.level + size, came, frozenset({entry}))
             for entry, size in left.items()
             if size > TOLERANCE
         ]
         self.moved_at = at if level != self.level else self.moved_at
         self.entries, self.level, self.changed_at, self.out = sizes, level, at, (*self.out, *leaving)
         if change > TOLERANCE:
-            self.taken, self.stranger_at = (*self.taken, Amount(change, before, level, came))[-_MOST_TAKEN:], at
+            self.taken, self.stranger_at = (
+                (*self.taken, Amount(change, before, level, came, part_of=level - before.level))[-_MOST_TAKEN:],
+                at,
+            )
         elif change < -TOLERANCE:
             self._explain_fall(
                 -change, at, [*leaving, *(one for one in self.out if ending in one.stages and not one.entries)]
@@ -144,8 +144,7 @@ class Book(msgspec.Struct):
         best = min(fitting, key=lambda one: one.error, default=None)
         rival = min(matches(self.taken, fall, self.level), key=lambda one: one.error, default=None)
         at_once = best is not None and all(one in leaving for one in best.amounts)
-        # A recent rise beside another stage may be the memory of a process of that stage which ended unseen.
-        if rival and at_once and (len(self.members) <= 1 or not _is_expected(rival.amounts[0], at)):
+        if rival and at_once and not self._may_be_claimed(rival.amounts[0], at):
             rival = None
         if best and not (rival and rival.error <= best.error):
             self._bring_back(best.amounts, fall, at, at_once=at_once)
@@ -153,8 +152,13 @@ class Book(msgspec.Struct):
         self.stranger_at = at
         if rival:
             contested = [one for match in fitting for one in match.amounts]
-            self.taken = _less(self.taken, rival.amounts)
-            self._change_out(contested.__contains__, lambda one: replace(one, is_doubtful=True))
+            self.taken = less(self.taken, rival.amounts)
+            self._change_out(contested.__contains__, lambda one: one.in_place_of(rival.amounts[0], at))
+
+    def _may_be_claimed(self, rise: Amount, at: float) -> bool:
+        """A rise may be from a process that ended unseen, until each stage has looked at its processes again."""
+        is_recent = at - rise.at < RECENT_SECONDS
+        return is_recent and any(one.last.at <= rise.before.at for one in self.members.values())
 
     def _can_fit_a_fall(self, amount: Amount) -> bool:
         """An unknown size is taken to be the level's rise, unless other stages may have a part in that."""
@@ -162,13 +166,17 @@ class Book(msgspec.Struct):
 
     def _bring_back(self, back: Sequence[Amount], fall: int, at: float, *, at_once: bool = False) -> None:
         """Nothing tells amounts of one size apart, so those that remain are now awaited in place of these."""
-        self.out = _less(self.out, back)
+        self.out = less(self.out, back)
         for gone in latest_first(back):
-            size = fall if len(back) == 1 else gone.likely_size
-            self._lower_marks(gone, size)
+            self._lower_marks(gone, fall if len(back) == 1 else gone.likely_size)
+            size = gone.size or fall
             self.out = tuple(
                 one.in_place_of(gone, at) if one.may_include(size) and (not at_once or _is_expected(one, at)) else one
                 for one in self.out
+            )
+            self.taken = tuple(
+                one.in_place_of(gone, one.at) if one.may_include(size) and self._may_be_claimed(one, at) else one
+                for one in self.taken
             )
 
     def _lower_marks(self, gone: Amount, size: int) -> None:
@@ -181,51 +189,48 @@ class Book(msgspec.Struct):
     def _take_note(self, note: Note, at: float) -> None:
         now = Mark(self.changed_at, self.level)
         member = self.members.get(note.stage) or Member(at, now, now)
-
-        def awaited(one: Amount) -> Amount:
-            return one.awaited_by(note.stage, note.title)
-
-        self._change_out(lambda one: bool(one.entries & note.entries), awaited)
+        self.out, self.taken = (
+            tuple(one.awaited_by(note.stage, note.title) if one.entries & note.entries else one for one in amounts)
+            for amounts in (self.out, self.taken)
+        )
         if note.unseen_end:
-            since = (member.last if note.holds_unlisted or note.unlisted_end else member.base).at
-            if rises := [one for one in self.taken if one.before.at >= since]:
-                size, before = sum(one.likely_size for one in rises), rises[0].before
-                self.taken = _less(self.taken, rises)
-                self.out = (*self.out, Amount(size, before, before.level + size, at, is_doubtful=True))
-            self._change_out(
-                lambda one: one.before.at >= since and not (one.entries and one.entries <= note.listed_before), awaited
-            )
-        if note.unlisted_end and (amount := self._unlisted_amount(member, note.unlisted_end, at)):
-            self.out = (*self.out, amount := awaited(amount))
-            if self._can_fit_a_fall(amount) and self._has_returned(amount):
-                self._bring_back_from(amount, at)
+            since = member.last if note.holds_unlisted or note.unlisted_end else member.base
+            self._take_unseen_end(note, since.at, at)
+        if note.unlisted_end:
+            self._take_unlisted_end(note, note.unlisted_end, member, at)
         is_unseen = note.unseen_end or (note.unlisted_end and note.unlisted_end.counted is None)
         member = Member(
-            at if is_unseen or at - member.seen_at >= _HEARTBEAT_SECONDS else member.seen_at,
-            now,
-            member.base if note.holds_unlisted else now,
-            at if is_unseen else member.unseen_end_at,
-            note.holds_unlisted,
+            seen_at=at if is_unseen or at - member.seen_at >= _HEARTBEAT_SECONDS else member.seen_at,
+            last=now,
+            base=member.base if note.holds_unlisted else now,
+            unseen_end_at=at if is_unseen else member.unseen_end_at,
+            holds_unlisted=note.holds_unlisted,
         )
         self.members = self.members | {note.stage: member}
 
-    def _unlisted_amount(self, member: Member, end: UnlistedEnd, at: float) -> Amount | None:
+    def _take_unseen_end(self, note: Note, since: float, at: float) -> None:
+        """Whatever has come into the level since the stage last looked may be that process's."""
+        if rises := [one for one in self.taken if one.before.at >= since]:
+            size, before = sum(one.likely_size for one in rises), rises[0].before
+            self.taken = less(self.taken, rises)
+            whole = Amount(size, before, before.level + size, at, part_of=sum(one.part_of for one in rises))
+            self.out = (*self.out, functools.reduce(lambda one, rise: one.in_place_of(rise, at), rises, whole))
+        self._change_out(
+            lambda one: one.before.at >= since or one.at > since, lambda one: one.awaited_by(note.stage, note.title)
+        )
+
+    def _take_unlisted_end(self, note: Note, end: UnlistedEnd, member: Member, at: float) -> None:
         base, top = member.base, self.level if end.is_ahead else max(self.level, member.last.level)
-        rise, rises = top - base.level, [one for one in self.taken if one.before.at >= base.at]
-        if end.counted is None:
-            has_moved = self.stranger_at is not None and self.stranger_at > base.at
-            if not has_moved or (near(self.level, base.level) and not end.had_context):
-                return None
-            self.taken = _less(self.taken, rises)
-            return Amount(None, base, top, at, is_doubtful=True)
-        most = end.counted if near(rise, end.counted) else max(rise, sum(one.likely_size for one in rises))
-        size = end.counted + max(0, min(end.managed, most - end.counted))
-        if size <= TOLERANCE:
-            return None
-        holders = 1 + sum(one.holds_unlisted for one in self.members.values() if one is not member)
-        self.taken = _less(self.taken, rises) + (() if near(rise, size) else _strangers_part(rises, size, holders))
-        level = min(base.level, top - end.counted) if end.counted else max(base.level, top - size)
-        return Amount(size, Mark(base.at, level), top, at, is_doubtful=size != end.counted)
+        has_moved = self.stranger_at is not None and self.stranger_at > base.at
+        if end.counted is None and (not has_moved or (near(self.level, base.level) and not end.had_context)):
+            return
+        rises = [one for one in self.taken if one.before.at >= base.at]
+        if amount := unlisted.amount_at(end, base, top, rises, at):
+            holders = 1 + sum(one.holds_unlisted for one in self.members.values() if one is not member)
+            self.taken = less(self.taken, rises) + unlisted.strangers_part(rises, amount, base, holders)
+            self.out = (*self.out, amount := amount.awaited_by(note.stage, note.title))
+            if self._can_fit_a_fall(amount) and self._has_returned(amount):  # it came back as its process ended
+                self._bring_back_from(amount, at)
 
     # ---- Rule 3 ----
 
@@ -248,25 +253,18 @@ class Book(msgspec.Struct):
             book = self.without(stage, at)
             self.members, self.out = book.members, book.out
         old = [one for one in self.out if not one.stages and at - one.at > MEMORY_SECONDS]
-        taken = (*(Amount(one.likely_size, one.before, one.top, one.at) for one in old), *self.taken)
-        self.out = _less(self.out, old)
-        self.taken = tuple(one for one in taken if TOLERANCE < one.likely_size <= self.level + TOLERANCE)
+        taken = (*old, *self.taken)
+        self.out = less(self.out, old)
+        fitting = (one if one.likely_size <= self.level else replace(one, size=self.level) for one in taken)
+        self.taken = tuple(
+            one if self._may_be_claimed(one, at) else one.as_a_strangers()
+            for one in fitting
+            if one.likely_size > TOLERANCE
+        )
 
     def _change_out(self, applies: Callable[[Amount], bool], changed: Callable[[Amount], Amount]) -> None:
         self.out = tuple(changed(one) if applies(one) else one for one in self.out)
 
 
-def _strangers_part(rises: list[Amount], size: int, holders: int) -> tuple[Amount, ...]:
-    """What remains of some rises if so many stages each took that size. Each stage tells the book of its own end."""
-    if len(rises) == 1 and (rest := rises[0].likely_size - size) > TOLERANCE:
-        return (replace(rises[0], size=rest, top=rises[0].top - size),)
-    return _less(tuple(rises), [one for one in rises if near(one.likely_size, size)][:holders])
-
-
 def _is_expected(amount: Amount, at: float) -> bool:
     return bool(amount.stages) or at - amount.at < RECENT_SECONDS
-
-
-def _less(amounts: tuple[Amount, ...], some: Sequence[Amount]) -> tuple[Amount, ...]:
-    """By identity, since two amounts can be equal."""
-    return tuple(one for one in amounts if not any(one is other for other in some)) if some else amounts

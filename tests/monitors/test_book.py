@@ -78,6 +78,58 @@ def test_two_twins_that_end_just_as_two_others_come_back_are_both_still_out(gpu)
     assert not (gpu.read(3).clear or gpu.read(4).clear)
 
 
+def test_a_rise_that_may_be_several_twins_keeps_each_of_them_waiting(gpu):
+    gpu.read(1)
+    gpu.level += 2000
+    gpu.read(1, unseen=True)
+    for stage in (2, 3):
+        gpu.lag(stage, 1000)
+        gpu.level -= 1000
+        assert not gpu.read(stage).clear
+
+
+@pytest.mark.parametrize("unseen", [False, True])
+def test_a_fall_is_in_doubt_until_each_sibling_has_said_whether_a_larger_rise_was_its_own(gpu, unseen):
+    gpu.read(1)
+    gpu.start(2, 1000)
+    gpu.level += 2000
+    gpu.read(2)
+    gpu.end(2)
+    gpu.level -= 1000
+    assert not gpu.read(2).clear
+    gpu.read(1, unseen=unseen)
+    assert gpu.read(2).clear == (not unseen)
+
+
+def test_a_twin_that_was_last_seen_at_a_part_of_its_size_is_still_a_twin(gpu):
+    gpu.start(1, 300)
+    gpu.listed[1] = 1000
+    gpu.end(1)
+    gpu.read(1, unseen=True)
+    gpu.lag(2, 1000)
+    gpu.level -= 1000
+    assert not gpu.read(2).clear
+
+
+def test_an_unseen_process_may_have_taken_the_place_of_a_rise_that_a_sibling_has_yet_to_claim(gpu):
+    gpu.read(1)
+    gpu.read(2)
+    gpu.level += 1000
+    gpu.read(2)
+    assert not gpu.read(2, unseen=True).clear
+
+
+def test_a_siblings_rise_that_it_has_yet_to_claim_is_no_level_to_return_to(gpu):
+    gpu.read(1)
+    gpu.start(2, 1000)
+    gpu.level += 1000
+    gpu.read(2)
+    gpu.end(2)
+    gpu.read(2)
+    gpu.level -= 1000
+    assert not (gpu.read(2).clear or gpu.read(2, seconds=3).clear)
+
+
 def test_an_entry_counts_with_the_size_that_any_stage_last_saw(gpu):
     gpu.start(1, 300)
     gpu.start(2, 700)

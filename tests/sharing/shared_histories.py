@@ -2,7 +2,8 @@
 
 Two to four lanes each run one stage after another. Memory comes back up to 5 s late, and in a quarter of the histories
 it does so in four steps. One stage in five is killed, one in five uses the GPU from a child, and one in fifty leaks.
-Each stage reads the device on its own schedule, so changes that fall between two readings merge.
+Each stage reads the device on its own schedule, so changes that fall between two readings merge. On a busy machine
+readings come late, and more of them merge.
 """
 
 import collections
@@ -41,7 +42,7 @@ class SharedHistory:
         still = [histories.Program(-1, math.inf, chance.choice([1324, 3000]) * MiB, [])]
         moving = histories.strangers(random.Random(-seed), LAST_START + TIMEOUT + 2)
         self.strangers = {"none": [], "still": still, "moving": moving}[strangers]
-        self.rules = Replay()
+        self.rules, self.busy = Replay(), chance.choice([0, 0.005, 0.05])
 
     def held(self, stage, at):
         """The ground truth."""
@@ -76,24 +77,27 @@ class SharedHistory:
     def read(self, stage, at, **how):
         return self.rules.add(stage.pid, self.sample(stage, at, **how))
 
+    def later(self, now, seconds):
+        return now + seconds + self.busy * self.chance.expovariate(1)
+
     def lane(self, now):
         """Yields the time of each of its readings, before it takes that."""
         while now < LAST_START:
             yield now
             self.stages.append(stage := Stage(len(self.stages) + 1, now, self.chance, self.twins, self.short))
             self.read(stage, began := now)
-            while (now := now + min(0.1, max(0.02, (now - began) / 2))) < stage.returns:
+            while (now := self.later(now, min(0.1, max(0.02, (now - began) / 2)))) < stage.returns:
                 yield now
                 self.read(stage, now)
             now = stage.returns
             if stage.how != "is killed":
-                yield (now := now + self.chance.uniform(0.0005, 0.005))
+                yield (now := self.later(now, self.chance.uniform(0.0005, 0.005)))
                 self.read(stage, now, is_last_look=True)
                 stage.dies = min(stage.dies, now := now + 0.002)
-            yield (death := (now := now + self.chance.uniform(0.0005, 0.005)))
+            yield (death := (now := self.later(now, self.chance.uniform(0.0005, 0.005))))
             judgement = self.read(stage, now, is_dead=True)
             while not judgement.clear and now < death + TIMEOUT:
-                yield (now := now + min(max(0.005, 0.02 * (now - death)), 0.05))
+                yield (now := self.later(now, min(max(0.005, 0.02 * (now - death)), 0.05)))
                 judgement = self.read(stage, now)
             self.rules.end(stage.pid, now)
             self.count(stage, now, judgement.clear)

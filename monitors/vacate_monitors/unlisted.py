@@ -1,0 +1,41 @@
+"""Size up the memory that a stage held outside the list: without sizes from the driver, or as managed memory.
+
+The worker's own count stands in for its entry. Managed memory is the stage's as far as its mappings allowed for it.
+After a process with neither an entry nor a count, the size is unknown, and the level must go back to where it began.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from .amounts import Amount, Mark, less, near
+from .samples import TOLERANCE
+
+
+class UnlistedEnd(NamedTuple):
+    """The end of all the memory that a stage held outside the list."""
+
+    counted: int | None  # None if a process had neither an entry nor a count
+    managed: int = 0  # the most that its mappings of managed memory allowed for
+    is_ahead: bool = False  # the worker has counted, and is about to end
+    had_context: bool = False
+
+
+def amount_at(end: UnlistedEnd, base: Mark, top: int, rises: list[Amount], at: float) -> Amount | None:
+    """The level went from `base` to `top` while the stage held that memory, with these rises. None if it held none."""
+    if end.counted is None:
+        return Amount(None, base, top, at, is_doubtful=True)
+    rise = top - base.level
+    most = end.counted if near(rise, end.counted) else max(rise, sum(one.likely_size for one in rises))
+    size = end.counted + max(0, min(end.managed, most - end.counted))
+    level = min(base.level, top - end.counted) if end.counted else max(base.level, top - size)
+    return Amount(size, Mark(base.at, level), top, at, is_doubtful=size != end.counted) if size > TOLERANCE else None
+
+
+def strangers_part(rises: list[Amount], amount: Amount, base: Mark, holders: int) -> tuple[Amount, ...]:
+    """What remains of the rises beside this amount. So many stages may hold as much, and each tells of its own end."""
+    if (size := amount.size) is None or near(amount.top - base.level, size):
+        return ()
+    if len(rises) == 1 and (rest := rises[0].likely_size - size) > TOLERANCE:  # several programs made it together
+        return (replace(rises[0], size=rest, top=rises[0].top - size),)
+    return less(tuple(rises), [one for one in rises if near(one.likely_size, size)][:holders])
