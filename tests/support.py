@@ -239,7 +239,7 @@ def notes(name):
 
 def leases():
     """What `vacate status` says of each lease, and of each request that waits."""
-    from vacate._node import status
+    from vacate._machine import status
     from vacate_monitors import drivers
 
     found = status.describe(status.look(drivers.system()))

@@ -57,11 +57,11 @@ class Amount(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(self, at=at, entries=entries, stages=stages, left_by=_few(left_by), is_doubtful=True)
 
     def as_a_strangers(self) -> "Amount":
-        """Nobody waits for it."""
+        """The same amount, with no stage waiting for it."""
         return Amount(self.likely_size, self.before, self.top, self.at)
 
     def lowered(self, mark: Mark, size: int) -> Mark:
-        """The mark, now that this amount has gone. Only a later reading had it in its level."""
+        """The mark with this amount taken out of its level, if its reading was taken after this amount came."""
         part = min(size, max(0, mark.level - self.before.level)) if mark.at > self.before.at else 0
         return Mark(mark.at, mark.level - part)
 
@@ -76,7 +76,7 @@ class Match(NamedTuple):
 
 
 def less(amounts: tuple[Amount, ...], some: Sequence[Amount]) -> tuple[Amount, ...]:
-    """By identity, since two amounts can be equal."""
+    """The amounts without some of them. They are compared by identity, since two different amounts can be equal."""
     return tuple(one for one in amounts if not any(one is other for other in some)) if some else amounts
 
 

@@ -107,7 +107,7 @@ class Book(msgspec.Struct):
     # ---- Rules 1 and 2 ----
 
     def _follow(self, reading: Sample, ending: str | None) -> None:
-        """`ending` is the reader's stage, if one of its processes has ended since its last reading."""
+        """Enter a changed reading. `ending` is the reader's stage, if one of its processes has just ended."""
         at, sizes, level, before = reading.at, reading.sizes, reading.level or 0, Mark(self.changed_at, self.level)
         left = {entry: size for entry, size in self.entries.items() if entry not in sizes}
         change = level - self.level - sum(left.values())
@@ -136,7 +136,7 @@ class Book(msgspec.Struct):
             )
 
     def _explain_fall(self, fall: int, at: float, leaving: list[Amount]) -> None:
-        """`leaving` has the amounts whose processes have ended since the last reading."""
+        """Decide what a fall of the level was. `leaving` has the amounts whose processes have only just ended."""
         fitting = [
             *matches([*filter(self._can_fit_a_fall, self.out)], fall, self.level),
             *joint_matches(self.out, fall),

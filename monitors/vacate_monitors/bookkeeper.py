@@ -17,7 +17,7 @@ _TRIES = 50
 
 
 class SharedBook(Protocol):
-    """Both methods may raise OSError."""
+    """Where the book that all stages use is kept. `read` and `replace` may raise OSError."""
 
     @property
     def page_number(self) -> int:
@@ -72,7 +72,7 @@ class Bookkeeper:
         return replace(stored, members=stored.members | own.members) if stored else own
 
     def leave(self, at: float) -> None:
-        """The stage has its verdict. Its own copy still has what it waited for."""
+        """Take the stage out of the shared book, once it has its verdict. Its own copy stays as it is."""
         with contextlib.suppress(OSError):
             for _ in range(_TRIES):
                 if not (self.shared and (book := self.shared.read()) and self._stage in book.members):

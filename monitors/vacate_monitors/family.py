@@ -69,7 +69,7 @@ class Family:
         return endings
 
     def includes(self, pid: int) -> bool:
-        """The last scan counts too, since the way up to `root` breaks for a moment when an ancestor dies."""
+        """Whether the process is in the tree. The last scan counts too, since a dying parent breaks the chain."""
         return any(one.pid == pid for one in self.alive) or processes.is_within(pid, self.root)
 
     def _note_pages_seen(self, before: dict[int, Process]) -> None:
@@ -116,7 +116,7 @@ class Family:
         }
 
     def read_mappings(self, *, of_all: bool) -> bool:
-        """Call it before each scan. True if it has found anything new.
+        """Read which processes have CUDA loaded, before each scan. True if anything has changed.
 
         It is slow, so `of_all` is for when a device's reading has changed.
         """

@@ -25,7 +25,7 @@ class Count(msgspec.Struct, frozen=True):
 
 
 class Sample(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It is stored too, as a line of a trace."""
+    """One reading of a device, with what /proc showed of a stage's processes just after it. Traces store these."""
 
     at: float  # by the monotonic clock, which all processes of a machine share
     used: int | None = None  # None: the device has no total
@@ -42,7 +42,7 @@ class Sample(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def sizes(self) -> dict[int, int]:
-        """The entries that have one."""
+        """The size of each entry that has one."""
         return {entry: size for entry, size in (self.entries or {}).items() if size}
 
     @property

@@ -46,7 +46,7 @@ class Judgement:
 
 
 def judge(account: Account, book: Book) -> Judgement:
-    """Both must have had a sample from after the tree's death."""
+    """The stage's verdict on one device. The account and the book must have a sample from after its tree's death."""
     verdict, evidence, held = _weigh(account, book)
     advice = "" if verdict is Verdict.RELEASED or account.error else advice_for(account.view)
     can_change = account.level is not None or account.error or account.entries.ours or account.entries.candidates

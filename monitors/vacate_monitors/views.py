@@ -33,5 +33,5 @@ class View(StrEnum):
 
 
 def advice_for(view: View | None) -> str:
-    """There is no view if none of a stage's processes lived long enough to be looked at."""
+    """Sentences on what this kind of list can show. `view` is None if no process lived long enough to be seen."""
     return f"Here {view.description}. {view.remedy}." if view else f"{View.NOTHING.remedy}."

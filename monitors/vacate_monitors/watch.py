@@ -164,7 +164,7 @@ class DeviceWatch:
             self.recorder(sample, self.keeper.position)
 
     def _read_again(self) -> Sample:
-        """With a reader of its own, since the stage's processes were looked at for the first reading only."""
+        """Take a second reading for the book alone. The account keeps the first, which goes with its scan of /proc."""
         reader = _Reader(self._driver, self.uuid)
         reader.read()
         return _sample_of(reader.last)

@@ -55,7 +55,7 @@ def checked_argv(argv: Any) -> list[str]:
 
 
 def name_of(argv: list[str]) -> str:
-    """Such as "python prepare.py"."""
+    """A short name for a command, such as "python prepare.py"."""
     return " ".join([os.path.basename(word) for word in argv[:2] if not word.startswith(("-", "{"))])[:60]
 
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
+from . import _notebook_bars
 from ._core import executors
 from ._core.context import RunContext
 from ._core.maps import mapping
 from ._core.spec import MAP, StageSpec
-from ._display import notebook
 from ._nodes import BoundCall, Node
 from ._options import positive_count
 from ._report import Result
@@ -61,7 +61,7 @@ class StageMap(Generic[T]):
         if any(isinstance(one, Node) for one in iterables):
             raise TypeError(f"a node has no items yet; give {self._spec.name}.map.bind(node) to vacate.run")
         check_iterables(self._spec, iterables)
-        bars = notebook.Bars.if_shown()
+        bars = _notebook_bars.Bars.if_shown()
         caller = RunContext(emit=bars.emitter(self._spec.name)) if bars else RunContext()
         caller = dataclasses.replace(caller, executor=executors.named(executor))
         outcome = mapping.call(self._spec, iterables, kwargs, options, caller)

@@ -45,7 +45,7 @@ class Node(Generic[T]):
 
 
 def call_of(node: Node[Any]) -> BoundCall:
-    """For vacate's own packages: an attribute would look public to users."""
+    """The call behind a node, for vacate's own packages. An attribute would look public to users."""
     return node._call
 
 

@@ -13,7 +13,7 @@ from vacate_monitors.units import format_seconds, format_size
 from vacate_monitors.verdict import Verdict
 from vacate_stages.messages import KilledProcess
 
-from ._display.text import html_table
+from ._text import html_table
 
 FORMAT = 1
 SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "peak host", "release", "GPU budget")
@@ -24,7 +24,7 @@ Kind = Literal["call", "map", "session", "warm"]
 
 
 def title_of(kind: Kind, name: str) -> str:
-    """What messages call it."""
+    """What messages call a stage of this kind, such as "stage 'embed'"."""
     return f"{'session' if kind == 'session' else 'stage'} {name!r}"
 
 

@@ -125,7 +125,7 @@ class Stage(Generic[P, T]):
 
 
 def spec_of(stage: Stage[..., Any]) -> StageSpec:
-    """For vacate's own packages: an attribute would look public to users."""
+    """The spec behind a stage, for vacate's own packages. An attribute would look public to users."""
     return stage._spec
 
 

@@ -9,7 +9,7 @@
                             and at any time Log, Warned, Covered, Prompt, Shown, Progress, Fallback, Importing or Grew
 
 After Grew and Leaving, the worker pauses until the channel that comes with them is closed. Meanwhile it answers each
-Count there with Counted.
+CountRequest there with Counted.
 
 If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .reads.noting import Watching
+from .reads.recording import Watching
 
 OUTPUT_VARIABLE = "VACATE_OUTPUT_DIR"  # so that the processes that a stage starts find the folder too
 CHECKPOINT_VARIABLE = "VACATE_CHECKPOINT_DIR"
@@ -141,7 +141,7 @@ class Inherited(NamedTuple):
     generators: Mapping[int, bytes | int] = {}  # a state or a seed for each generator object, by its id in the caller
 
     def shifted(self, offset: int) -> "Inherited":
-        """For one of several jobs that share a draw of seeds."""
+        """A copy with other seeds, for one of several jobs that share one draw of seeds."""
         return self._replace(seeds={name: seed + offset for name, seed in self.seeds.items()})
 
 
@@ -283,7 +283,7 @@ class Leaving:
 
 
 @dataclass(frozen=True)
-class Count:
+class CountRequest:
     """How much does the worker hold on this device?"""
 
     device: str  # its UUID, with no prefix

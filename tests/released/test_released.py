@@ -14,7 +14,7 @@ import jobs
 import vacate
 import vacate.tft
 from simgpu import GiB
-from support import CONTEXT, ROOT, cli, hold
+from support import CONTEXT, ROOT, cli, hold, write
 from vacate._core.verification import Verification
 from vacate._store import items
 from vacate._store.workspace import Workspace
@@ -223,3 +223,13 @@ def test_a_stored_transform_opens_and_is_applied_to_new_rows():
     assert sorted(stored.vocabularies["word"]) == [*"abcd"] and "word" in stored._repr_html_()
     again = vacate.tft.transform(stored, jobs.write_rows("rows.csv", 12))
     assert again.table().equals(stored.table())
+
+
+@only_the_latest
+def test_a_transform_job_is_reused_on_resume(old_release):
+    rows = jobs.write_rows("rows.csv", 12)
+    write(
+        "tft_job.py", f"import jobs, vacate.tft\npipeline = vacate.tft.transform.bind(jobs.preprocessing_fn, {rows!r})"
+    )
+    assert cli("run", "tft_job.py", env=old_release()).returncode == 0
+    assert json.loads(cli("run", "tft_job.py", "--resume", "--json").stdout)["reports"][0]["status"] == "reused"

@@ -162,7 +162,7 @@ def test_mig_instances_that_the_service_may_not_see_raise_no_alert_and_are_shown
 def test_the_service_lets_go_of_the_driver_between_looks_unless_attaching_is_slow(gpu, cheap_seconds, lets_go):
     script = f"""
         import pynvml, time, threading
-        from vacate._node import server
+        from vacate._machine import server
         from vacate_monitors import drivers
         server._CHEAP_SECONDS, pauses = {cheap_seconds}, threading.Semaphore(0)
         time.sleep = lambda _: (print(pynvml._nvmlLib_refcount == 0), pauses.release(), threading.Event().wait())

@@ -1,4 +1,4 @@
-"""Lanes of short stages of one size, judged by the simulator's ledger: lanes.py COUNT [VIEW]...
+"""Lanes of short stages, mostly of one size, judged by the simulator's ledger: lanes.py COUNT [VIEW]...
 
 In a third of the stages the worker returns, in a third it is killed, and in a third a child uses the GPU. COUNT stages
 run with a lag of 30 ms, and fewer with longer lags. All of that is done on an idle GPU, and again beside an unlisted
@@ -29,11 +29,11 @@ LANES = 4
 LAGS = {0: 2, 30: 1, 300: 4, 2500: 30, 5000: 40}  # milliseconds, each with what COUNT is divided by
 
 
-def work(how, seconds, pid_file):
+def work(how, seconds, size, pid_file):
     if how == "has a child" and (child := os.fork()):
         return os.waitpid(child, 0)
     Path(pid_file).write_text(str(os.getpid()))
-    hold("1GiB")
+    hold(size)
     time.sleep(seconds)
     if how == "has a child":
         os._exit(0)
@@ -42,7 +42,8 @@ def work(how, seconds, pid_file):
 
 def one_stage(rig, folder, seed):
     chance, pid_file = random.Random(seed), Path(folder, f"pid-{seed}")
-    arguments = chance.choice(["returns", "is killed", "has a child"]), chance.uniform(0, 0.1), pid_file
+    arguments = chance.choice(["returns", "is killed", "has a child"]), chance.uniform(0, 0.1)
+    arguments += chance.choice(["1GiB", "1GiB", "1GiB", "512MiB"]), pid_file
     try:
         report = vacate.stage(work, gpu_memory="2GiB", release_timeout=20).with_report(*arguments).report
     except (vacate.MemoryNotReleasedError, vacate.StageCrashedError) as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import vacate
-from vacate.tft import _request
+from vacate.tft._reading.request import checked
 
 
 @vacate.stage(preload=["tensorflow_transform.beam"])
@@ -11,13 +11,13 @@ def read(inputs, spec=lambda tf: None, columns=None, separator=None, *, using=di
     """Gives columns. `inputs` may be a function that makes them in the worker, and `using` is the preprocessing_fn."""
     import tensorflow as tf
 
-    from vacate.tft import _job, _steps
+    from vacate.tft._job import job, steps
 
     inputs = inputs() if callable(inputs) else inputs
-    request = _request.checked(using, inputs, feature_spec=spec(tf), columns=columns, separator=separator, **more)
-    reading = _job._Job(request, vacate.output_dir())._reading
+    request = checked(using, inputs, feature_spec=spec(tf), columns=columns, separator=separator, **more)
+    reading = job._Job(request, vacate.output_dir())._reading
     found = {column.name: [] for column in reading.layout.columns if not column.blank}
-    reader = _steps.ReadChunk(reading.layout.columns, 1000, "/dev/null")
+    reader = steps.ReadChunk(reading.layout.columns, 1000, "/dev/null")
     for batch in (batch for chunks in reading.chunks.values() for chunk in chunks for batch in reader.process(chunk)):
         for name, cells in found.items():
             rows = [
@@ -30,9 +30,9 @@ def read(inputs, spec=lambda tf: None, columns=None, separator=None, *, using=di
 
 @vacate.stage(preload=["tensorflow_transform.beam"])
 def ids_by_split(inputs, **more):
-    from vacate.tft import _job
+    from vacate.tft._job import job
 
-    reading = _job._Job(_request.checked(dict, inputs, **more), vacate.output_dir())._reading
+    reading = job._Job(checked(dict, inputs, **more), vacate.output_dir())._reading
     found = {
         split: [int(float(one)) for chunk in chunks for one in chunk.read()["id"].to_pylist()]
         for split, chunks in reading.chunks.items()

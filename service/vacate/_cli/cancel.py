@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from .._display.text import plain
 from .._errors import WorkspaceError
 from .._leases import cancelling
 from .._leases.records import LeaseRecord
 from .._leases.table import Table, UnknownError
+from .._text import plain
 from .terminal import FAILED, stop
 
 _POLL_SECONDS, _PATIENCE_SECONDS = 0.05, 30.0

@@ -18,12 +18,12 @@ from vacate_monitors.verdict import Verdict
 from vacate_monitors.views import View
 from vacate_stages.probe import PROBE_BYTES, Probe, take_memory
 
-from .._display.text import plain
 from .._errors import VacateError, remedy_for
 from .._leases import runtime
 from .._leases.table import Table
-from .._node import status as node
+from .._machine import status as machine
 from .._stage import stage
+from .._text import plain
 from . import recording, status, terminal
 
 _TRIAL_SECONDS = 20
@@ -126,7 +126,7 @@ def _check_machine() -> None:
 
 def _check_device(driver: drivers.Driver, device: Device) -> bool:
     leases = Table().observe()
-    for text in status.lines_on_others(node.describe_device(node.look_at(driver, device), leases)):
+    for text in status.lines_on_others(machine.describe_device(machine.look_at(driver, device), leases)):
         _line(text)
     if device.exclusive:
         _line("  Its compute mode allows one process at a time: stages cannot share it, nor use it from two processes.")

@@ -8,10 +8,10 @@ import typer
 
 from vacate_monitors.units import format_size
 
-from .._display.text import plain
 from .._errors import WorkspaceError
 from .._store import garbage
 from .._store.workspace import Workspace
+from .._text import plain
 from .terminal import stop
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}

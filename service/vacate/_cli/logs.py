@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from .._display.text import plain
 from .._errors import WorkspaceError
 from .._store import journal, logs
 from .._store.workspace import Workspace
+from .._text import plain
 from .terminal import INTERRUPTED, say, stop
 
 _POLL_SECONDS = 0.2

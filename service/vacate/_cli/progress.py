@@ -4,16 +4,16 @@ import sys
 import time
 from typing import Any
 
-from .._display.text import plain
 from .._events import Event, EventKind
 from .._report import Report
+from .._text import plain
 from .terminal import say
 
 _SECONDS_BETWEEN_PROGRESS_LINES = 3.0
 
 
 class Progress:
-    """Call `close` in the end."""
+    """Prints a run's events on stderr. Call `close` in the end."""
 
     def __init__(self) -> None:
         self.reports: dict[int, Report] = {}  # by node; one that is computed after all replaces its report

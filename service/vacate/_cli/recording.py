@@ -107,7 +107,7 @@ def _run(driver: Driver, device: Device, trial: _Trial) -> list[traces.Line]:
 
 
 def _how_it_ended(outcome: Outcome) -> str:
-    """An error's text can have paths in it, so only its class is kept."""
+    """A word for how a scenario ended. An error's text can have paths in it, so only its class is kept."""
     if (error := outcome.error) is None:
         return _SKIPPED if outcome.value is False else "returned"
     if isinstance(error, MemoryLimitError):

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from .._display.text import plain
 from .._errors import WorkspaceError
 from .._report import Status
 from .._store import journal, logs
 from .._store.workspace import Workspace
+from .._text import plain
 from .terminal import stop
 
 

@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import typer
 
 from .._core import executors
-from .._display.text import plain
 from .._graph.graph import Graph
 from .._nodes import Node
 from .._options import Options
 from .._report import FORMAT
 from .._stage import Stage
+from .._text import plain
 from . import running
 from .terminal import stop
 

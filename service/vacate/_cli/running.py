@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from vacate_monitors.verdict import Verdict
 from vacate_stages.transport.failures import WorkerTraceback
 
-from .._display import advice
-from .._display.text import plain
+from .. import _budget_advice
 from .._errors import VacateError, WorkspaceError
 from .._graph import coordinator
 from .._graph.graph import Graph
 from .._report import SUMMARY_HEADINGS, Report, summary_of
 from .._store.journal import Journal
+from .._text import plain
 from . import terminal
 from .progress import Progress
 from .terminal import say, stop
@@ -42,7 +42,7 @@ def parts_of(target: str, usual_name: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def loading(file: str, purpose: str) -> Iterator[ModuleType]:
-    """An exception in the block counts as the file's too."""
+    """Report an exception in the block as an error in the user's file."""
     path = Path(file).absolute()
     if not path.is_file():
         stop(f"there is no file {file}. Give a Python file that {purpose}.")
@@ -114,5 +114,5 @@ def summarise(ran: Ran) -> None:
         print("No GPU was used: every stage ran on the CPU, and no GPU memory was checked.")
     else:
         with contextlib.suppress(OSError, WorkspaceError):
-            for sentence in advice.on_budgets(ran.journals[0].entries()):
+            for sentence in _budget_advice.on_budgets(ran.journals[0].entries()):
                 print(plain(sentence))

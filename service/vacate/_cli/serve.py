@@ -18,7 +18,7 @@ def command(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 9466,
 ) -> None:
     """Serve /metrics, /healthz and /v1/status for every vacate process that shares the runtime folder."""
-    from .._node.server import Server
+    from .._machine.server import Server
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as a container's first process, it has no default
     try:

@@ -13,8 +13,8 @@ from vacate_monitors import drivers
 from vacate_monitors.samples import TOLERANCE
 from vacate_monitors.units import format_seconds, format_size
 
-from .._display.text import plain
-from .._node import status as node
+from .._machine import status as machine
+from .._text import plain
 from . import terminal
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -28,7 +28,7 @@ def command(
     """Show each GPU's memory, its leases and other users, and the queue."""
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            status = node.describe(node.look(drivers.system()))
+            status = machine.describe(machine.look(drivers.system()))
             if as_json:
                 print(json.dumps(status), flush=True)
             else:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
-from .._display.text import ALARMING, plain
 from .._errors import MemoryNotReleasedError
 from .._events import log
+from .._text import ALARMING, plain
 
 FAILED, BAD_USAGE, WITHHELD, INTERRUPTED = 1, 2, 3, 130
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from .._display.text import plain
 from .._graph.graph import Graph
 from .._store import summaries
+from .._text import plain
 from ..tft import transform
 from . import running, terminal
 from .terminal import stop
@@ -102,7 +102,7 @@ def _pairs(flag: str, texts: Pairs) -> list[tuple[str, str]]:
 
 
 def _number(text: str) -> int | float | str:
-    """The text itself if it is none."""
+    """The text as a number, or unchanged if it is not a number."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(text)

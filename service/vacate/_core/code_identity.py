@@ -36,7 +36,7 @@ def _label(value: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _shape(function: CodeType) -> str:
-    """It is the same after a change of comments or line numbers."""
+    """A description of the code that stays the same after a change of comments or line numbers."""
     parts = [(one.co_code, one.co_names, _literals(one.co_consts)) for one in reach.nested_code(function)]
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 

@@ -9,7 +9,7 @@ def check_name(name: object) -> None:
 
 
 def named(name: str | None) -> Executor | None:
-    """None stands for this machine."""
+    """The executor of that name, or None for this machine."""
     check_name(name)
     if name != "ray":
         return None

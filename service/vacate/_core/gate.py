@@ -75,7 +75,7 @@ class Outcome:
             return dataclasses.replace(self, error=error)
 
     def warn(self) -> None:
-        """Call it in the user's thread, where a filter may turn a warning into an exception."""
+        """Issue its warnings. Call it in the user's thread, where a filter may turn a warning into an exception."""
         for text in self.warnings:
             warnings.warn(f"vacate: {text}", RuntimeWarning, stacklevel=_users_level())
 
@@ -164,7 +164,7 @@ class Gate:
 
 
 def not_released(unreleased: str) -> MemoryNotReleasedError:
-    """For a worker whose answers have all been given."""
+    """The error for a worker whose memory stays after all its answers have been given."""
     return MemoryNotReleasedError(f"{unreleased}\nRun `vacate status` to see what holds the memory.")
 
 

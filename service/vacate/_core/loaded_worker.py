@@ -121,9 +121,9 @@ class LoadedWorker:
     def job(self, written: values.Written, inherited: Inherited, output_dir: str, *, own_output: bool) -> LendingJob:
         job = Job(
             written.request,
-            "caller",
-            str(self._value),
-            output_dir,
+            result_to="caller",
+            result=str(self._value),
+            output_dir=output_dir,
             own_output=own_output,
             checkpoint_dir=self._checkpoint,
             inherited=request.without_defaults(inherited),

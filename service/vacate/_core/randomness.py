@@ -47,7 +47,7 @@ class Loan:
         self._latest |= states
 
     def start_again(self) -> None:
-        """Another try draws what the first would have."""
+        """Go back to the first states, so that another try draws the same numbers."""
         self._latest.clear()
 
     def __enter__(self) -> Self:

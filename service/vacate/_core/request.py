@@ -9,7 +9,7 @@ from typing import Any
 from vacate_stages.inheritance import settings
 from vacate_stages.inheritance.generators import Generators, Starts
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job
-from vacate_stages.reads.noting import Watching
+from vacate_stages.reads.recording import Watching
 from vacate_stages.transport import values
 from vacate_stages.transport.pickle_errors import TransportError
 
@@ -69,9 +69,9 @@ class Request:
         result = f"{self.folder}/{VALUE_FILE}"
         return Job(
             self.call,
-            "caller" if self.temporary else "file",
-            result,
-            str(self.output_dir),
+            result_to="caller" if self.temporary else "file",
+            result=result,
+            output_dir=str(self.output_dir),
             last=True,
             checkpoint_dir=self.checkpoint_dir,
             inherited=self.inherited,
@@ -80,12 +80,12 @@ class Request:
         )
 
     def as_loading_job(self, worker: int = 0) -> Job:
-        """Its value stays in the worker, for later jobs to call."""
+        """The request as a job whose value stays in the worker, for later jobs to call."""
         return Job(
             self.call,
-            "worker",
-            "",
-            str(self.output_dir),
+            result_to="worker",
+            result="",
+            output_dir=str(self.output_dir),
             last_if_failed=True,
             checkpoint_dir=self.checkpoint_dir,
             inherited=self.inherited,
@@ -107,7 +107,7 @@ def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **ho
 
 
 def inherit(spec: StageSpec, changed: settings.Changed | None = None, *, seeds: bool = True) -> Inherited:
-    """Call it in the user's thread, since some settings are that thread's own."""
+    """Read the settings that a worker takes over. Call it in the user's thread, since some are that thread's own."""
     try:
         pickled = settings.pickled(settings.changed() if changed is None else changed)
     except TransportError as error:
@@ -116,7 +116,7 @@ def inherit(spec: StageSpec, changed: settings.Changed | None = None, *, seeds: 
 
 
 def without_defaults(inherited: Inherited) -> Inherited:
-    """A library that is at its defaults needs minding only while the user's modules are imported."""
+    """Leave out the libraries whose settings are the defaults. They matter only while users' modules are imported."""
     return inherited._replace(settings={name: one for name, one in (inherited.settings or {}).items() if one})
 
 

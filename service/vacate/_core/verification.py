@@ -54,7 +54,10 @@ def await_release(
 
 
 def tell_others(lease: Lease | None, watches: Sequence[DeviceWatch], judgement: Judgement, waited: float) -> None:
-    """While a stage waits. If others keep ending beside it, its size may never be all back, nor the level still."""
+    """Update the lease of a stage that waits, and pause admissions if its verdict has long been in doubt.
+
+    While other stages keep ending beside it, memory of its size may never be all back, nor the level still.
+    """
     if lease:
         lease.update(watches, verifying=True)
         if judgement.verdict is Verdict.UNVERIFIED and waited > _BEFORE_STOPPING_NEWCOMERS_SECONDS:
@@ -83,12 +86,12 @@ class Verification:
 
     @classmethod
     def restore(cls, driver: Driver, stored: Iterable[DeviceBaseline], siblings: Siblings | None) -> "Verification":
-        """Those from before the machine's last restart are left out, since no memory outlives that."""
+        """Go on from stored baselines. Those from before the machine's last restart are left out."""
         here = (one for one in stored if one.boot == processes.boot_id())
         return cls([DeviceWatch.restore(driver, one, BookFiles(one.uuid)) for one in here], siblings)
 
     def close(self) -> None:
-        """The stage has its verdict, and waits for nothing more."""
+        """Take the stage out of its devices' books, once it has its verdict."""
         for watch in self._watches:
             watch.leave()
 

@@ -47,7 +47,7 @@ class _Entry:
         return bool(self.worker.outcome and not self.unreported)
 
     def note_end(self, outcome: Outcome) -> None:
-        """No call is waiting for this worker's end."""
+        """Record the end of a worker for which no call is waiting."""
         self.bulk, self.unreported = {}, outcome if self._is_named and outcome.error and outcome.unreleased else None
         _warn_of(outcome)
 
@@ -95,7 +95,7 @@ _pool = _Pool()
 def call(
     spec: StageSpec, args: Sequence[Any], kwargs: Mapping[str, Any], context: RunContext, name: str | None = None
 ) -> Outcome:
-    """All calls with one `name` share a worker, and if its memory stays, the next of them fails."""
+    """Have a warm worker answer. Calls with one `name` share a worker, and if its memory stays, the next one fails."""
     began, cancel = time.monotonic(), context.cancel
     context = dataclasses.replace(context, inherited=context.inherited or request.inherit(spec))
     try:
@@ -118,7 +118,7 @@ def call(
 def _call(
     entry: _Entry, spec: StageSpec, call: tuple[None, Any, Any], context: RunContext, began: float
 ) -> Outcome | None:
-    """None if it takes a new worker."""
+    """Have this entry's worker answer the call. None if it cannot, so that a new worker is needed."""
     worker, loop = entry.worker, entry.worker.loop
     assert context.inherited
     if worker.outcome:
@@ -227,7 +227,7 @@ def _release_at_exit() -> None:
 
 
 def _warn_of(outcome: Outcome) -> None:
-    """No call is waiting for this worker's end, so the log is the only place to say what went wrong."""
+    """Log what went wrong at the end of a worker for which no call is waiting."""
     error = outcome.error
     for text in (*outcome.warnings, *([summary(error), *getattr(error, "__notes__", ())] if error else ())):
         log.warning("vacate: a warm worker has ended: %s", text)

@@ -10,9 +10,9 @@ from vacate_stages.transport import exceptions
 from vacate_stages.transport.output import CallersStream, last_state
 
 from .._core.spec import StageSpec
-from .._display.text import plain
 from .._errors import VacateError
 from .._store.logs import LogWriter
+from .._text import plain
 
 _LONGEST_LINE = 1 << 16
 _STREAMS = ("stdout", "stderr")
@@ -28,7 +28,7 @@ class Console:
         return StageOutput(self, spec, LogWriter(self._folder, attempt, spec.name, spec.label))
 
     def show(self, stream: str, data: bytes, owner: object) -> None:
-        """With the lock held."""
+        """Print it. The caller must hold the lock."""
         if self._mid_line.pop(stream, owner) is not owner:
             data = b"\n" + data
         if not data.endswith(b"\n"):

@@ -18,20 +18,20 @@ from typing import Any, Literal, TypeVar, overload
 from vacate_monitors import drivers
 from vacate_stages import reach
 
+from .. import _notebook_bars
 from .._core import executors
 from .._core.cancel import Cancel, Level
 from .._core.context import RunContext
 from .._core.gate import Outcome
 from .._core.maps.streams import UpstreamFailed
 from .._core.running import diagnosis, preloads
-from .._display import notebook
 from .._errors import StageError, VacateError
 from .._events import Event, EventKind
 from .._nodes import Node
 from .._options import positive_count
 from .._report import Report, Result, Status
 from .._store.journal import Journal
-from .._store.workspace import Run, Workspace
+from .._store.workspace import GraphRun, Workspace
 from .console import Console
 from .graph import Graph, Step, with_values
 from .tasks import Task, Tasks
@@ -127,7 +127,7 @@ def run_graph(
     journal = Journal(place, finals)
     on_begin(journal)
     with (
-        contextlib.closing(Run(place, journal.folder)) as claims,
+        contextlib.closing(GraphRun(place, journal.folder)) as claims,
         contextlib.closing(Tasks(graph, claims, resume, keep_going, drivers.system(), cluster)) as tasks,
     ):
         most = max_workers or max(4, cluster.slots() if cluster else len(os.sched_getaffinity(0)))
@@ -163,7 +163,7 @@ class _Coordinator:
     ) -> None:
         self.reports: dict[Step, Report] = {}
         self._graph, self._journal, self._tasks, self._most, self._on_event = graph, journal, tasks, most, on_event
-        self._cancel, self._bars = Cancel(), notebook.Bars.if_shown()
+        self._cancel, self._bars = Cancel(), _notebook_bars.Bars.if_shown()
         self._missing = {step: len(step.inputs) for step in graph.steps.values()}
         self._ready: list[tuple[int, bool, int, Step]] = []  # a heap
         self._offered: set[Step] = set()  # those that are ready, running or over
@@ -217,7 +217,7 @@ class _Coordinator:
                 self._tasks.end_stream(step)
 
     def _offer(self, step: Step) -> None:
-        """Make it ready, if it can begin. A map that reads a running step goes before others of its priority."""
+        """Mark the step as ready if it can begin. A map that reads a running step goes first within its priority."""
         missing = self._missing[step]
         if step not in self._offered and missing <= len(self._tasks.streams) and self._tasks.can_begin(step):
             self._offered.add(step)
@@ -230,7 +230,7 @@ class _Coordinator:
             self._offered.discard(step)
 
     def _take_back(self, steps: list[Step]) -> None:
-        """These run again, and so does all that depends on them."""
+        """Run these steps again, with all that depends on them."""
         again = set(reach.walk(steps, lambda step: step.consumers))
         for step in again:
             self.reports.pop(step, None)

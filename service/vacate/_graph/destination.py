@@ -21,7 +21,7 @@ from .._events import EventKind, Notice
 from .._leases.lease import Siblings
 from .._options import Options
 from .._report import Seconds, Status, report_from_dict
-from .._store.workspace import MANIFEST_FORMAT, Manifest, Run, Shelf
+from .._store.workspace import MANIFEST_FORMAT, GraphRun, Manifest, Shelf
 from . import reads
 from .keys import Key
 
@@ -30,7 +30,7 @@ from .keys import Key
 class WorkspaceDestination:
     """The destination of a step's outputs."""
 
-    run: Run
+    run: GraphRun
     slot: str
     key: Key
     env: Mapping[str, str]  # that the step was given

@@ -21,7 +21,7 @@ class Held(NamedTuple):
 
 
 class Inheritance:
-    """Make it in the user's thread, and close it after the run."""
+    """What the steps of one run take over from the caller. Make it in the user's thread, and close it after the run."""
 
     def __init__(self, graph: Graph) -> None:
         self.settings, self.streams = settings.changed(), Streams()

@@ -58,7 +58,7 @@ def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
 
 
 def local_paths(texts: Sequence[str]) -> Iterator[str]:
-    """Those that name something here, with each glob expanded. A relative one stays so."""
+    """The texts that name a local file or folder, with each glob expanded. A relative path stays relative."""
     for text in _plausible(texts):
         with contextlib.suppress(DoubtError):
             yield from _matches(text) if "." in text or "/" in text or not _MAGIC.search(text) else ()

@@ -57,7 +57,7 @@ class MapTask:
                 if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
                     return Gate(spec.options, results).decide(held)
                 request = dataclasses.replace(request, keep_open=(*request.keep_open, results.log.lock.fd))
-                run = mapping.Run(
+                run = mapping.MapRun(
                     spec, request, self.options, results, results, context, self.streams, self.destination.slot
                 )
                 outcome = run.take(iterables)
@@ -256,7 +256,7 @@ class _RememberedResults(Results):
 
 
 def _ending_of(note: items.WorkerNote, folder: Path, spec: StageSpec, context: RunContext) -> WorkerExit | None:
-    """None if the worker's items must be computed again."""
+    """How a stored worker ended, verified again if need be. None if its items must be computed again."""
     judgement = note.judgement or Judgement(Verdict.NO_GPU, "no GPU was used or checked")
     if note.report:
         report = report_from_dict(note.report)

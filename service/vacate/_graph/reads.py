@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from vacate_stages.reads import bystanders, states
-from vacate_stages.reads.noting import Watching
+from vacate_stages.reads import ignored, states
+from vacate_stages.reads.recording import Watching
 from vacate_stages.reads.states import Read
 
 from .._store.checkpoints import Checkpoint
@@ -20,7 +20,7 @@ _ASKS_IF_THERE = frozenset({"exists", "isfile", "is_file"})
 
 
 def watch(attempt: Path, texts: Sequence[str], names: Collection[str]) -> Watching:
-    """Start its log. The stage's code has these `texts` as constants, and mentions these `names`."""
+    """Start an attempt's log of reads. The stage's code has these `texts` as constants, and mentions these `names`."""
     (attempt / states.FILE).write_text(states.HEADER)
     cwd, workspace = os.sep, str(attempt.parent.parent)
     with contextlib.suppress(FileNotFoundError):
@@ -32,8 +32,8 @@ def watch(attempt: Path, texts: Sequence[str], names: Collection[str]) -> Watchi
     def may_be_input(path: str) -> bool:
         whole = os.path.abspath(os.path.join(cwd, path))
         is_above_us = any(f"{one}/".startswith(os.path.join(whole, "")) for one in (cwd, workspace, home))
-        is_the_systems = os.path.isdir(whole) and (whole.count("/") == 1 or bystanders.is_a_librarys_own(whole, cwd))
-        return not (is_above_us or is_the_systems or bystanders.is_never_input(whole, workspace))
+        is_the_systems = os.path.isdir(whole) and (whole.count("/") == 1 or ignored.is_a_librarys_own(whole, cwd))
+        return not (is_above_us or is_the_systems or ignored.is_never_input(whole, workspace))
 
     return Watching(str(attempt / states.FILE), cwd, names=sorted(filter(may_be_input, paths)))
 
@@ -63,7 +63,7 @@ def _add(attempt: Path, lines: Sequence[Read]) -> None:
 
 
 class Changes:
-    """Among all that an attempt read. One from a release that kept no log has none."""
+    """Which of the things that an attempt read have changed since. An attempt with no log of reads has none."""
 
     def __init__(self, log: Path, env: Mapping[str, str]) -> None:
         reads = _inputs_among(_lines_in(log))
@@ -90,7 +90,7 @@ class Changes:
         return f"{what}, which it read, changed"
 
     def reach(self, worker: int, item: int) -> bool:
-        """An item that did not run the lines which read something may have had it from a cache in its worker."""
+        """Whether a change affects this item, which may have had the data from its worker's cache."""
         sites = self._jobs.get(worker, {}).items()
         return any(item in jobs or (worker, item, site) not in self._sites for site, jobs in sites)
 

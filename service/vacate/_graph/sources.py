@@ -33,7 +33,7 @@ class _Statement:
 
 
 def digest(module: str, names: Iterable[str], attributes: Iterable[str] = ()) -> str:
-    """Covers `names` in `module`, and what they use there and in the user's other modules."""
+    """A fingerprint of `names` in `module`, and of what they use there and in the user's other modules."""
     parts: set[str] = set()
     dotted = set(attributes)  # any of these may be looked up on any module that is in reach
     asked = {(module, name) for name in names}

@@ -29,7 +29,7 @@ from .._nodes import BoundCall, Node, keys_of, whole_of
 from .._report import Status
 from .._store.checkpoints import Checkpoint
 from .._store.scratch import Scratch
-from .._store.workspace import REFERS_FILE, SHELVES, Manifest, Run
+from .._store.workspace import REFERS_FILE, SHELVES, GraphRun, Manifest
 from . import overlap, reads
 from .constants import Constants
 from .destination import WorkspaceDestination, as_published, can_be_judged, exit_in, reuse
@@ -48,7 +48,13 @@ class Task:
 
 class Tasks:
     def __init__(
-        self, graph: Graph, run: Run, resume: bool, keep_going: bool, driver: drivers.Driver, executor: Executor | None
+        self,
+        graph: Graph,
+        run: GraphRun,
+        resume: bool,
+        keep_going: bool,
+        driver: drivers.Driver,
+        executor: Executor | None,
     ) -> None:
         self.executor = executor
         self.published: dict[Node[Any], Outcome] = {}
@@ -83,7 +89,7 @@ class Tasks:
             self.unloadable.add(node)
 
     def discard_unloadable(self) -> list[Step]:
-        """From now on their stored results are not reused."""
+        """Mark the stored results that could not be loaded, so that they are not reused."""
         nodes, self.unloadable = self.unloadable, set()
         self._discarded |= nodes
         return [self._graph.steps[node] for node in nodes]

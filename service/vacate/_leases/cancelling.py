@@ -17,7 +17,7 @@ def ask(root: Path, lease: str) -> None:
 
 
 def is_asked(root: Path, lease: str) -> bool:
-    """Only by this user. In a shared folder anyone can make a file, or give one of ours another name."""
+    """Whether this user has cancelled the lease. In a shared folder, anyone else can make or rename a file too."""
     if not os.access(path := f"{root}/{_FOLDER}/{lease}", os.F_OK):
         return False
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:

@@ -90,7 +90,7 @@ def add(report: Report, *, is_final: bool = True) -> None:
 
 
 def count(report: Report) -> None:
-    """Never raises: a stage must not fail for the sake of its statistics."""
+    """Add a stage's verdict to the totals. It never raises, since a stage must not fail for its statistics."""
     if report.verdict is None:
         return
     with contextlib.suppress(OSError, WorkspaceError):

@@ -27,7 +27,7 @@ _STOP_SECONDS = 1.0
 
 
 def capacity(device: Device) -> int:
-    """A device with no total of its own shares the machine's RAM."""
+    """The bytes that stages can have on a device. One with no total of its own shares the machine's RAM."""
     return device.capacity or int(psutil.virtual_memory().total)
 
 
@@ -70,7 +70,7 @@ class Lease:
 
     @property
     def devices(self) -> list[Device]:
-        """Those that were granted. Stages spread over the MIG instances that share one memory."""
+        """The devices that were granted. Stages spread over the MIG instances that share one memory."""
         choices = ([one for one in self._devices if one.memory_id == uuid] for uuid in self.record.devices)
         return [some[(self.record.ticket - 1) % len(some)] for some in choices]
 
@@ -113,7 +113,7 @@ class Lease:
             if me.ticket and not self._file.is_sound():
                 self._file.write(me)
             records = [record for record in self.table.read() if record.id != me.id]
-            parent = policy.Family(records).parent(me)
+            parent = policy.LeaseTree(records).parent(me)
             for uuid in self.table.with_lost_leases(me.wanted, records):
                 if me.parent and not parent:
                     raise UnknownError("a lease in use has lost its file, and its holder has yet to restore it")
@@ -156,8 +156,8 @@ class Lease:
         """Raise a running lease's budget to between these, if the other leases leave that much."""
         me = self.record
         with self._lock, contextlib.suppress(WorkspaceError, OSError), self.table.locked():
-            family = policy.Family([*(one for one in self.table.read() if one.id != me.id), me])
-            if (room := policy.unpromised(me, family, uuid, capacity(self.candidates[uuid]))) >= least:
+            leases = policy.LeaseTree([*(one for one in self.table.read() if one.id != me.id), me])
+            if (room := policy.unpromised(me, leases, uuid, capacity(self.candidates[uuid]))) >= least:
                 me.wanted[uuid] = self.budgets[uuid] = min(room, wanted)
                 self._file.write(me)
         return self.budgets[uuid] >= least
@@ -232,12 +232,14 @@ class Siblings:
         self._own, self._parent, self._table = own, parent, Table()
 
     def on(self, uuids: Collection[str]) -> list[LeaseRecord] | None:
-        """Those on any of these devices, or None if that cannot be known."""
+        """The other leases on any of these devices, or None if that cannot be known."""
         try:
             records = self._read(uuids)
         except (WorkspaceError, OSError):
             return None
-        return [one for one in policy.Family(records).unrelated(self._own, self._parent) if {*uuids} & {*one.devices}]
+        return [
+            one for one in policy.LeaseTree(records).unrelated(self._own, self._parent) if {*uuids} & {*one.devices}
+        ]
 
     def ask_to_leave(self, warm: LeaseRecord) -> None:
         EvictionFiles(self._table.root, warm.id).ask()

@@ -37,7 +37,7 @@ class Decision:
     in_the_way: tuple[str, ...] = ()  # the leases of warm workers and maps that must be asked to leave
 
 
-class Family:
+class LeaseTree:
     """Which lease draws on which."""
 
     def __init__(self, records: Iterable[LeaseRecord]) -> None:
@@ -69,30 +69,30 @@ class Family:
 
 
 def decide(me: LeaseRecord, records: Sequence[LeaseRecord], candidates: Mapping[str, Candidate]) -> Decision:
-    family = Family([*records, me])
-    decision = _decide(me, family, candidates)
+    leases = LeaseTree([*records, me])
+    decision = _decide(me, leases, candidates)
     if decision.answer in ("now", "never"):
         return decision
-    if me.pinned and (blocked := _blocked_for_good(me, family, candidates)):
+    if me.pinned and (blocked := _blocked_for_good(me, leases, candidates)):
         return blocked
-    return decision if me.optional else dataclasses.replace(decision, in_the_way=_in_the_way(me, family, candidates))
+    return decision if me.optional else dataclasses.replace(decision, in_the_way=_in_the_way(me, leases, candidates))
 
 
-def unpromised(me: LeaseRecord, family: Family, uuid: str, capacity: int) -> int:
+def unpromised(me: LeaseRecord, leases: LeaseTree, uuid: str, capacity: int) -> int:
     """What the other leases on a device leave for this one."""
-    parent = family.parent(me)
+    parent = leases.parent(me)
     whole = (parent and parent.wanted.get(uuid)) or capacity
-    return whole - sum(peer.wanted[uuid] or whole for peer in family.peers(me) if uuid in peer.devices)
+    return whole - sum(peer.wanted[uuid] or whole for peer in leases.peers(me) if uuid in peer.devices)
 
 
-def _blocked_for_good(me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate]) -> Decision | None:
+def _blocked_for_good(me: LeaseRecord, leases: LeaseTree, candidates: Mapping[str, Candidate]) -> Decision | None:
     """Whether it waits for leases that cannot end before it is admitted."""
 
     def beside(request: LeaseRecord, pinned: Collection[str]) -> Decision:
-        return _decide(request, family, candidates, gone=family.by_id.keys() - pinned)
+        return _decide(request, leases, candidates, gone=leases.by_id.keys() - pinned)
 
     pinned = set(me.pinned)
-    for peer in family.peers(me):  # an earlier request that waits for ours to end keeps its own, too
+    for peer in leases.peers(me):  # an earlier request that waits for ours to end keeps its own, too
         waits = peer.state == "waiting" and peer.place < me.place and peer.wanted.keys() <= candidates.keys()
         if (
             waits
@@ -105,9 +105,9 @@ def _blocked_for_good(me: LeaseRecord, family: Family, candidates: Mapping[str, 
     return Decision("deadlock", decision.reason) if decision.answer == "after_leases" and not me.optional else None
 
 
-def _in_the_way(me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
+def _in_the_way(me: LeaseRecord, leases: LeaseTree, candidates: Mapping[str, Candidate]) -> tuple[str, ...]:
     """Warm workers, and maps of a lower priority, whose room it needs. None of them could stay instead."""
-    holders = [peer for peer in family.peers(me) if peer.devices]
+    holders = [peer for peer in leases.peers(me) if peer.devices]
     warm = [one for one in holders if one.gives_way == "when_idle"]
     lower = (one for one in holders if one.priority < me.priority and one.id not in me.pinned)
     maps = [one for one in lower if one.gives_way == "between_items"]
@@ -117,26 +117,26 @@ def _in_the_way(me: LeaseRecord, family: Family, candidates: Mapping[str, Candid
     # have ended. A map goes on until its leaving helps.
     running = [one for one in holders if one.id not in me.pinned]
     for ending, asked in (([*warm, *maps], [*warm, *maps]), (running, warm)):
-        if _decide(me, family, candidates, gone := {one.id for one in ending}).answer == "now":
+        if _decide(me, leases, candidates, gone := {one.id for one in ending}).answer == "now":
             staying = sorted((one for one in asked if not one.leaving), key=_claim_to_stay)
             for one in staying:
-                if _decide(me, family, candidates, gone - {one.id}).answer == "now":
+                if _decide(me, leases, candidates, gone - {one.id}).answer == "now":
                     gone.discard(one.id)
             return tuple(one.id for one in staying if one.id in gone)
     return ()
 
 
 def _claim_to_stay(one: LeaseRecord) -> tuple[float, ...]:
-    """The strongest sorts first."""
+    """A key that sorts first the holder that should be the last to be asked to leave."""
     smallest = min(size or _ALL for size in one.wanted.values())
     return one.gives_way == "when_idle", -one.priority, smallest, -one.since
 
 
 def _decide(
-    me: LeaseRecord, family: Family, candidates: Mapping[str, Candidate], gone: set[str] | None = None
+    me: LeaseRecord, leases: LeaseTree, candidates: Mapping[str, Candidate], gone: set[str] | None = None
 ) -> Decision:
     """With `gone`, the decision as it would be once those leases have ended."""
-    each = {uuid: _decide_one(me, family, uuid, candidates[uuid], gone) for uuid in me.wanted}
+    each = {uuid: _decide_one(me, leases, uuid, candidates[uuid], gone) for uuid in me.wanted}
     # The best devices first: those that are free now, and among them the roomiest.
     order = ("now", "after_leases", "after_strangers", "never")
     best = sorted(each, key=lambda uuid: (order.index(each[uuid].answer), -each[uuid].room))[: me.count]
@@ -148,9 +148,9 @@ def _decide(
     return Decision(worst.answer, reasons, out_of_reach=out_of_reach)
 
 
-def _decide_one(me: LeaseRecord, family: Family, uuid: str, device: Candidate, gone: set[str] | None) -> Decision:
+def _decide_one(me: LeaseRecord, leases: LeaseTree, uuid: str, device: Candidate, gone: set[str] | None) -> Decision:
     label, budget, entries = device.label, me.wanted[uuid], device.reading.entries or {}
-    parent, peers = family.parent(me), family.peers(me)
+    parent, peers = leases.parent(me), leases.peers(me)
     holders = [peer for peer in peers if uuid in peer.devices]
     # The caller waits for this request, so it will not free what it holds.
     waiting_pids = {me.pid, parent.pid} if parent and parent.reservation else {me.pid}
@@ -169,7 +169,7 @@ def _decide_one(me: LeaseRecord, family: Family, uuid: str, device: Candidate, g
     if device.has_lost_lease:
         return Decision("after_leases", f"a lease on {label} has lost its file, and its holder has yet to restore it")
 
-    uses = _uses(holders, family, uuid, device.reading)
+    uses = _uses(holders, leases, uuid, device.reading)
     used = total(entries) if device.reading.used is None else device.reading.used
     strangers = max(0, used - sum(uses) - ((entries.get(me.pid) or 0) if me.reservation else 0))
     settling = any(holder.leaving for holder in holders)  # then its memory may be among the strangers'
@@ -205,18 +205,18 @@ def _waits_for(peer: LeaseRecord, uuid: str) -> bool:
     return in_line and fits
 
 
-def _uses(holders: Sequence[LeaseRecord], family: Family, uuid: str, reading: Reading) -> list[int]:
+def _uses(holders: Sequence[LeaseRecord], leases: LeaseTree, uuid: str, reading: Reading) -> list[int]:
     """How much of the device's use is each holder's. What cannot be shown to be theirs counts as strangers'."""
     uses = []
     for holder in holders:
-        ids = {listed for one in family.with_descendants(holder) for listed in one.use_on(uuid).entries}
+        ids = {listed for one in leases.with_descendants(holder) for listed in one.use_on(uuid).entries}
         seen = sum((reading.entries or {}).get(listed) or 0 for listed in ids)
         # The driver lists no process of another container, but its holder says what it saw.
         own = holder.use_on(uuid)
         told = 0 if own.is_estimate or holder.leaving else own.bytes or 0
         uses.append(seen or told)
     # Each estimate is the whole device's rise since that lease began, so the largest contains the others.
-    rise = max((one.estimate_on(uuid) for each in holders for one in family.with_descendants(each)), default=0)
+    rise = max((one.estimate_on(uuid) for each in holders for one in leases.with_descendants(each)), default=0)
     for at, holder in enumerate(holders):
         if not uses[at]:
             uses[at] = min(rise, holder.wanted[uuid] or rise)

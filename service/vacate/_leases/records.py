@@ -70,7 +70,7 @@ class LeaseRecord(msgspec.Struct, dict=True, eq=False):
 
     @property
     def place(self) -> tuple[int, int]:
-        """In the queue; the lowest goes first."""
+        """Its place in the queue. The lowest goes first."""
         return -self.priority, self.ticket
 
     def use_on(self, uuid: str) -> DeviceUse:

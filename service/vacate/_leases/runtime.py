@@ -61,7 +61,7 @@ def why_private() -> str:
 
 
 def lock_soon(fd: int, mode: int) -> bool:
-    """False after a short wait: the holder may be suspended, and must not stop everyone's watchdog."""
+    """Take a lock, or give False after a short wait. Its holder may be suspended, and must not stop our watchdog."""
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

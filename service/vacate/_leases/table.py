@@ -15,7 +15,7 @@ from vacate_stages.process.descriptors import Private
 from .._errors import WorkspaceError
 from .._store import upkeep
 from .._store.files import Versioned, from_json
-from . import anchors, cancelling, runtime
+from . import cancelling, presence, runtime
 from .eviction import EvictionFiles
 from .records import FORMAT, LeaseRecord
 
@@ -39,7 +39,7 @@ class Table:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Held for every read and write, and never across a call to the driver."""
+        """Lock the table. Every read and write needs that, and it is never held across a call to the driver."""
         runtime.subfolder("leases", self.root)
         try:
             with contextlib.closing(Private(lambda: os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY))) as folder:
@@ -74,7 +74,7 @@ class Table:
 
     def with_lost_leases(self, devices: Iterable[str], records: Iterable[LeaseRecord]) -> set[str]:
         """The devices that are held by a lease whose file is gone. `records` is what `read` has just given."""
-        return anchors.with_others(self.root, devices, [record.id for record in records])
+        return presence.with_others(self.root, devices, [record.id for record in records])
 
     def snapshot(self) -> list[LeaseRecord]:
         with self.locked():
@@ -104,19 +104,19 @@ class LeaseFile:
     def __init__(self, table: Table, lease: str) -> None:
         self._table, self._lease, self._path = table, lease, table.folder / f"{lease}.json"
         self._file: Private | None = None
-        self._anchor: anchors.Anchor | None = None
+        self._presence: presence.PresenceLock | None = None
         self._text = b""
 
     def descriptors(self) -> list[int]:
         """The lease lives for as long as any process has these open."""
-        return [one.fd for one in (self._file, self._anchor and self._anchor.file) if one]
+        return [one.fd for one in (self._file, self._presence and self._presence.file) if one]
 
     def write(self, record: LeaseRecord) -> None:
         if self._file is None or not self._is_in_place():
             self._create()
         assert self._file
-        if record.devices and self._anchor is None:
-            self._anchor = anchors.Anchor(self._table.root, self._lease, record.devices)
+        if record.devices and self._presence is None:
+            self._presence = presence.PresenceLock(self._table.root, self._lease, record.devices)
         self._text = msgspec.json.encode(record)
         os.pwrite(self._file.fd, self._text, 0)
         os.ftruncate(self._file.fd, len(self._text))
@@ -129,8 +129,8 @@ class LeaseFile:
         return fresh and os.pread(self._file.fd, len(self._text) + 1, 0) == self._text
 
     def close(self, *, remove: bool) -> None:
-        if self._anchor:
-            self._anchor.close(unlock=remove)  # first, or a reader could take this lease for a lost one
+        if self._presence:
+            self._presence.close(unlock=remove)  # first, or a reader could take this lease for a lost one
         if self._file:
             if remove:
                 self._table.remove(self._lease)
@@ -162,7 +162,7 @@ def _read_one(path: Path) -> tuple[LeaseRecord | None, bool | None]:
         if path.suffix != ".json" or not stat.S_ISREG(path.lstat().st_mode):
             return None, None
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except (FileNotFoundError, PermissionError):  # if it is a live lease all the same, its anchor shows that
+    except (FileNotFoundError, PermissionError):  # if it is a live lease all the same, its presence lock shows that
         return None, None
     try:
         status = os.fstat(fd)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from .._display.text import plain, shortened
+from .._text import plain, shortened
 
 MANY = 150  # stages, above which shapes are drawn as one picture to keep the file small
 RED, GREEN, BLUE, GREY, AMBER = "#b3261e", "#1b7f4d", "#2f6fb0", "#aab4be", "#d98a00"

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from vacate_monitors.units import format_size
 
-from .._display import advice
-from .._display.text import escaped, html_table, shortened
+from .. import _budget_advice
 from .._report import SUMMARY_HEADINGS, Status, summary_of
 from .._store import logs, summaries
 from .._store.journal import Entry
+from .._text import escaped, html_table, shortened
 from . import graph, timeline
 
 _MOST_WORKER_ROWS = 20  # for each map
@@ -58,7 +58,7 @@ def render(run: str, entries: Sequence[Entry], damaged: int, log_paths: Mapping[
         timeline=timeline.draw(timed) if timed else "<p>No stage ran: each was reused, skipped or refused.</p>",
         graph=graph.draw(entries),
         table=html_table([*SUMMARY_HEADINGS, "suggested gpu_memory", "evidence"], rows),
-        advice="".join(f"<p>{escaped(sentence)}</p>" for sentence in advice.on_budgets(entries)),
+        advice="".join(f"<p>{escaped(sentence)}</p>" for sentence in _budget_advice.on_budgets(entries)),
         last_lines="".join(_last_lines(entry, log_paths) for entry in entries if entry.report.status is Status.FAILED),
         transforms="".join(map(_transform_summary, entries)),
     )
@@ -131,4 +131,4 @@ def _suggestion(entry: Entry) -> str:
         return f"over {format_size(peak)}" if peak else "unknown"
     if not peak:
         return "none: gpus=0"
-    return format_size(size) if (size := advice.figure_for(entry)) else "100%"
+    return format_size(size) if (size := _budget_advice.figure_for(entry)) else "100%"

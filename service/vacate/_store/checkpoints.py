@@ -16,7 +16,7 @@ _PATIENCE = 5.0  # for the processes of a run that has just been killed
 
 
 class Checkpoint:
-    """The stage makes the folder if it wants one. Call `close` in the end."""
+    """A locked place for a node's checkpoint. The stage makes the folder if it wants one. Call `close` in the end."""
 
     def __init__(self, workspace: Workspace, key: str | None, *, resume: bool) -> None:
         self.folder = workspace.root / "checkpoints" / (key or uuid.uuid4().hex)
@@ -44,7 +44,7 @@ class Checkpoint:
 
 
 def unused_since(workspace: Workspace, moment: float) -> list[Path]:
-    """Those that no run is using, and in which nothing has changed since then."""
+    """The checkpoints that no run is using, and in which nothing has changed since that moment."""
     found = []
     for folder in (workspace.root / "checkpoints").glob("*/"):
         with contextlib.suppress(FileNotFoundError):

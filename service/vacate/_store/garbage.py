@@ -63,7 +63,7 @@ def collect(workspace: Workspace, *, dry_run: bool, older_than: float | None = N
 
 
 def _unfinished_maps(workspace: Workspace, since: float) -> set[str]:
-    """Those that have done some items, unless a map that finished has had them all."""
+    """The attempts of maps that have done some items, unless a finished map has all of those items too."""
     paths = (workspace.root / "attempts").glob(f"*/{MAP_FILE}")
     headers = {path.parent: header for path in paths if (header := workspace.read(path, items.Header))}
     found = set()

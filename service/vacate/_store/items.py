@@ -57,7 +57,7 @@ class Header(msgspec.Struct):
 
 
 class WorkerNote(msgspec.Struct):
-    """A later one replaces an earlier one of the same worker."""
+    """What is known of one of a map's workers. A later note replaces an earlier one about the same worker."""
 
     worker: int
     baselines: list[DeviceBaseline]  # what has yet to be verified
@@ -160,7 +160,7 @@ def attempts_of(workspace: Workspace, key: str, like: str) -> list[tuple[Path, H
 
 
 def state_of(output_dir: str) -> bytes:
-    """It changes if a file there does, or the folder moves."""
+    """A number that changes if a file in the folder does, or if the folder moves."""
     if not os.access(output_dir, os.F_OK):
         return NO_FILES
     paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(output_dir) for name in names)

@@ -116,7 +116,7 @@ def find_run(workspace: Workspace, name: str | None) -> Path:
 
 
 def attempts_of(folder: Path) -> tuple[list[str], bool]:
-    """Those that a run has made or used so far, and whether it is still open."""
+    """The attempts that a run has made or used so far, and whether the run is still open."""
     with contextlib.suppress(FileNotFoundError), (folder / "claims").open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -85,7 +85,7 @@ class Read(NamedTuple):
 
 
 def read(path: Path, position: int = 0) -> Read:
-    """The whole lines from there on."""
+    """The log's whole lines, from that position on."""
     with path.open("rb") as file:
         first, left_out = file.readline(), _left_out(file)
         position, shift = max(position, len(first)), left_out and left_out - _GAP_BYTES

@@ -37,7 +37,7 @@ def folder() -> Path:
 
 
 def read(key: str) -> list[int]:
-    """Nothing, if the file is missing or damaged."""
+    """The stored peaks, or none if the file is missing or damaged."""
     path = folder() / f"{key}.json"
     if path in _unstored:
         return _unstored[path]

@@ -107,7 +107,7 @@ def _listing(folder: Path) -> Listing:
 
 
 def _copy(folder: Path, draft: Path, target: Path) -> None:
-    """Hard links would let a later stage's write change the published version."""
+    """Copy a folder's files. Hard links would let a later stage's write change the published version."""
     shutil.copytree(folder, draft, symlinks=True, dirs_exist_ok=True)
     folder = folder.resolve()
     for name in (name for name in _listing(folder) if (folder / name).is_symlink()):
@@ -128,7 +128,7 @@ def _will_be_removed(folder: Path) -> bool:
 
 
 def _swap(draft: Path, target: Path) -> None:
-    """Afterwards the draft, if there is one, holds the old version."""
+    """Put the draft at the target's path. If there was an old version, it is at the draft's path afterwards."""
     if not target.exists():
         return os.rename(draft, target)
     exchange = getattr(ctypes.CDLL(None), "renameat2", lambda *_: -1)

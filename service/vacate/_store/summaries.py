@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from .._display.text import html_table, shortened
+from .._text import html_table, shortened
 from .files import from_json, write_json
 
 FOLDER = "transform"  # within the stage's output folder
@@ -37,7 +37,7 @@ class Summary(msgspec.Struct):
         write_json(transform_dir / _FILE, self)
 
     def tables(self) -> Iterator[tuple[list[str], list[list[str]]]]:
-        """Each with its headings."""
+        """The summary as tables, each with its headings."""
         rows = [["rows", *(f"{count:,}" for count in self.rows.values())]]
         rows += [[f"gaps in {name}", *(f"{one[split]:,}" for split in self.rows)] for name, one in self.gaps.items()]
         yield ["", *self.rows], rows

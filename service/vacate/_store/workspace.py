@@ -145,7 +145,7 @@ class Workspace:
         return [(path, manifest) for _, path, manifest in sorted(found, key=lambda entry: entry[:2])]
 
     def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
-        """Its files are synced first. A result that is reused has been, so it is only marked as used."""
+        """Store a manifest, after syncing its files. One that is stored already is only marked as used."""
         path = self.manifest_path(shelf, manifest.key)
         stored = self.read(path, Manifest)
         if not (stored and msgspec.structs.replace(stored, report=manifest.report) == manifest and _mark_as_used(path)):
@@ -185,7 +185,7 @@ def _mark_as_used(path: Path) -> bool:
     return False
 
 
-class Run:
+class GraphRun:
     """One call of `vacate.run`. While it is open, nothing that it has claimed is collected."""
 
     def __init__(self, workspace: Workspace, folder: Path) -> None:

@@ -109,7 +109,7 @@ class Infer(base._RunInferenceDoFn):  # type: ignore[misc]
         return predictions
 
     def end_batch(self, *, failed: bool) -> None:
-        """The watchdog has passed it, unless it has `failed` by ending an earlier worker."""
+        """Note that a batch is over: the watchdog has let it pass, or it has `failed` by ending an earlier worker."""
         rows, self._rows_that_fitted = self._rows_that_fitted, 0
         if rows and rows != self.journal.read().most_rows:
             log.warning("vacate: a batch ran out of memory, so the model now gets at most %d rows at once", rows)

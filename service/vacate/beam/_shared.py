@@ -26,7 +26,7 @@ class _Copies:
             self._counts[step_id] += 1
 
     def leave(self, step_id: str, *, for_good: bool = False) -> None:
-        """The last to leave ends the worker, and gets the error if its memory stays."""
+        """One copy of a step is done. The last one ends the worker, and gets the error if its memory stays."""
         with self._lock:
             self._counts[step_id] -= 1
             if self._counts[step_id] > 0 and not for_good:

@@ -28,7 +28,7 @@ _PROBE_ROOM = 2048 * MiB
 
 
 def highest(figures: Iterable[int | None]) -> int | None:
-    """Unknown if any of them is, or if there are none."""
+    """The largest of the figures. It is unknown if any of them is, or if there are none."""
     figures = list(figures)
     return None if None in figures or not figures else max(filter(None, figures), default=0)
 

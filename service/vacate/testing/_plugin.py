@@ -78,7 +78,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
 
 def _let_go(error: BaseException | None) -> None:
-    """The report has its text by now, and the frames' variables may be tensors."""
+    """Clear a failure's frames, whose variables may be tensors. The report already has its text."""
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))

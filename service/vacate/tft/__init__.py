@@ -3,8 +3,8 @@
 Importing this loads no framework. The whole job, its construction included, runs in the worker.
 """
 
+from ._result.transformed import Transformed
 from ._stage import transform
-from ._transformed import Transformed
 
 __all__ = ["Transformed", "transform"]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._graph.fingerprint import DoubtError
-from ._inputs import Storage, is_remote
+from ._reading.inputs import Storage, is_remote
 
 _OF_STORES = ("AWS_", "GOOGLE_", "AZURE_", "FSSPEC_", "STORAGE_")  # how their variables start
 

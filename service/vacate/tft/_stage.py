@@ -7,8 +7,8 @@ from typing import Any, Literal
 from .._options import Options
 from .._stage import Stage
 from ._keying import for_key
-from ._request import checked
-from ._transformed import Transformed
+from ._reading.request import checked
+from ._result.transformed import Transformed
 
 PathLike = str | os.PathLike[str]
 
@@ -45,9 +45,9 @@ def _transform(
         import xopen  # noqa: F401
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"vacate.tft needs {error.name}; install vacate with its 'tft' extra") from None
-    from . import _job
+    from ._job import job
 
-    return _job.run(checked(**arguments))
+    return job.run(checked(**arguments))
 
 
 _transform._for_resume_key = for_key  # type: ignore[attr-defined]

@@ -54,7 +54,7 @@ class Jax(Framework):
             env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{min(cap.pool / cap.capacity for cap in caps):.6f}"
 
     def mind_variable(self, env: MutableMapping[str, str], name: str) -> None:
-        """The stage's name for the fraction stays, with the lower of its value and the cap."""
+        """Keep only the stage's own name for the memory fraction, with the lower of its value and the cap."""
         if name in _FRACTIONS and name in env:
             env.pop(_FRACTIONS[name == _FRACTIONS[0]], None)
             most = f"{min(cap.pool / cap.capacity for cap in measured().values()):.6f}"

@@ -45,7 +45,7 @@ class Keras(Library):
         return 0 if hasattr(module, "ops") else None
 
     def seed(self, module: Any, seed: int) -> None:
-        """It makes its next generator from Python's."""
+        """Have Keras make its next generator from Python's global one."""
         _state(module).set_global_attribute("global_seed_generator", None)
 
 

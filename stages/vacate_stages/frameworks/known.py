@@ -31,7 +31,7 @@ _BY_PACKAGE = {name.partition(".")[0]: library for name, library in reversed(LIB
 
 
 def imported() -> list[tuple[Library, Any]]:
-    """Each with its module. One that another thread is still importing has no settings yet."""
+    """The known libraries that are imported, each with its module. One that is still importing is left out."""
     found = [(library, module) for name, library in LIBRARIES.items() if (module := sys.modules.get(name)) is not None]
     return [(library, module) for library, module in found if not _is_loading(module)]
 

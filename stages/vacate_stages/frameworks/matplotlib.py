@@ -12,7 +12,7 @@ class Matplotlib(Library):
     name = "matplotlib"
 
     def read_settings(self, module: Any) -> dict[str, Any]:
-        """Its own way to read them would choose a backend."""
+        """Read rcParams as a plain dict, since Matplotlib's own way to read them would choose a backend."""
         return {name: value for name, value in dict.items(module.rcParams) if name not in _OF_THE_PROCESS}
 
     def default_of(self, module: Any, name: str) -> Any:

@@ -57,7 +57,7 @@ def start(generator: object, where: bytes | int) -> None:
 
 
 def seed_from(state: bytes, salt: object) -> int:
-    """For a stream that is independent of that state's own, and of every other salt's."""
+    """A seed for a stream that is independent of this state's own, and of that for any other salt."""
     return int.from_bytes(hashlib.sha256(state + ascii(salt).encode()).digest()[:8]) >> 1
 
 
@@ -79,7 +79,7 @@ def start_copies(starts: Starts) -> None:
 
 
 def states_of_copies(starts: Starts) -> dict[int, bytes]:
-    """Of those that went on from the original's own state."""
+    """The states of the worker's copies that went on from their original's state."""
     lent = (number for number, where in starts.items() if isinstance(where, bytes) and number in _copies)
     return {number: state_of(_copies[number]) for number in lent}
 

@@ -29,7 +29,7 @@ def changed() -> Changed:
 
 
 def pickled(settings: Changed) -> dict[str, bytes]:
-    """Each library's by themselves, since unpickling them may import that library."""
+    """Pickle each library's settings apart from the others, since unpickling them may import that library."""
     return {name: _dumps(name, values) if values else b"" for name, values in settings.items()}
 
 
@@ -45,7 +45,7 @@ def _dumps(library: str, values: Mapping[str, Any]) -> bytes:
 
 
 def for_resume_key(settings: Changed, names: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Those on which the result of code that mentions these `names` may depend."""
+    """The settings on which the result of code that mentions these `names` may depend."""
     libraries = (known.LIBRARIES[name] for name in settings if known.LIBRARIES[name].matters_to(names))
     keyed = {
         one.name: {name: value for name, value in settings[one.name].items() if name not in one.unkeyed}
@@ -70,7 +70,7 @@ def _same(one: Any, other: Any) -> bool:
         return False
 
 
-class Heir:
+class SettingsReceiver:
     """In a worker. A library gets its settings and its seed at once if it is imported, or else as soon as it is."""
 
     def __init__(self) -> None:

@@ -39,7 +39,7 @@ def for_stage(base: Mapping[str, str], limits: Limits) -> dict[str, str]:
 
 
 def for_template(base: Mapping[str, str]) -> dict[str, str]:
-    """The template has no lease, so an import that reaches for a GPU must find none."""
+    """The environment for a template, with no GPU. It has no lease, so an import that wants a GPU must find none."""
     env = _without_ours(base)
     if path := env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))

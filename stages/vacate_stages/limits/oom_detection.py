@@ -69,7 +69,7 @@ def was_noted() -> bool:
 
 
 def install() -> None:
-    """A child that dies of the budget gives its parent only an exit code."""
+    """Note a want of GPU memory in a child too, since its parent gets only an exit code."""
     usual = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: Any) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from vacate_monitors.samples import TOLERANCE
 
 from ..frameworks import cuda
-from ..messages import Count, Counted
+from ..messages import Counted, CountRequest
 
 _PAGE = 2 << 20
 _SPARE = 1 << 30  # no second context is made on a device that has less than this free
@@ -20,7 +20,7 @@ _ON_DEVICE = 2
 _MAY_BE_DEVICE_MEMORY = re.compile(rb"(?m)^(\w+)-(\w+) \S+ \S+ \S+ \S+ *(?:/dev/(?:nvidia|zero|dxg).*)?$")
 
 
-def count(question: Count) -> Counted:
+def count(question: CountRequest) -> Counted:
     library = cuda.library()
     ordinal = next((one for one in cuda.active_contexts() if cuda.uuid_of(one) == question.device), None)
     if library is None or ordinal is None:

@@ -29,7 +29,7 @@ class Input(io.TextIOWrapper):
 
 
 class Prompts:
-    """The caller's side. A terminal is watched and not waited on, so that Ctrl-C and the stage's death get through."""
+    """Reads a debugger's input in the caller. It never blocks on a terminal, so Ctrl-C and a death get through."""
 
     def __init__(self, on_answer: Callable[[], None]) -> None:
         self.waiting: list[Private] = []

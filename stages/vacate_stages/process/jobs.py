@@ -29,7 +29,7 @@ class Jobs:
         self.is_repeatable = True  # no other job can have changed the kept value for this one
         self.generator_states: dict[int, bytes] = {}  # as the last job has left them
         self.placer = placing.Placer()
-        self._heir = settings.Heir()
+        self._settings_receiver = settings.SettingsReceiver()
         self._kept: Any = None
         self._kept_generators: frozenset[int] = frozenset()
         self._has_called = False  # the kept value, or one of its methods
@@ -53,17 +53,17 @@ class Jobs:
             generators.forget_copies(but=self._kept_generators)
 
     def mentions(self, name: str) -> bool:
-        """Whether the kept value's code does."""
+        """Whether the code of the value that the worker keeps mentions that name."""
         reached = reach.Reached([self._kept])
         return name in reached.names or name in reached.texts
 
     def load(self, job: Job) -> values.Loaded:
         """Open its request, and make this process like the caller's."""
-        self._heir.before_loading(job.inherited)
+        self._settings_receiver.before_loading(job.inherited)
         loaded = values.load_request(job.request)
         if loaded.data:
             self.placer.apply(loaded.data)
-        self._heir.after_loading(undo_imports=len(self.history) <= 1)
+        self._settings_receiver.after_loading(undo_imports=len(self.history) <= 1)
         generators.start_copies(job.inherited.generators)
         return loaded
 

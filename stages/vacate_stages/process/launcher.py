@@ -202,7 +202,7 @@ def warm_up(modules: Iterable[str], env: Mapping[str, str], *, makes_room: bool 
 
 
 def wait_for_imports(modules: Iterable[str], env: Mapping[str, str], detached: bool, check: Check) -> None:
-    """Afterwards, `borrow` with the same arguments is usually quick."""
+    """Wait until a template has these modules, so that `borrow` with the same arguments is usually quick."""
     with _loaded_template(modules, env, detached, check):
         pass
 
@@ -222,7 +222,7 @@ def borrow(modules: Iterable[str], env: Mapping[str, str], detached: bool, check
 def _loaded_template(
     modules: Iterable[str], env: Mapping[str, str], detached: bool, check: Check
 ) -> Iterator[_Template]:
-    """It is not retired during the block."""
+    """A template that has finished its imports. It is not retired during the block."""
     while True:
         with _pool.lock:
             template = _pool.choose(modules, env, detached)

@@ -25,7 +25,7 @@ class _Offer(NamedTuple):
 
 
 class Restarts:
-    """In a worker. The jobs are written down only when something asks for the name of the main module."""
+    """Offers a worker's jobs to a process that starts `__main__` again. They are written only if one may."""
 
     def __init__(self, jobs: Jobs) -> None:
         self._jobs, self._fd = jobs, os.open(os.devnull, os.O_RDONLY)  # it reserves the number

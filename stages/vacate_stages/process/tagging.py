@@ -20,7 +20,7 @@ VARIABLE = "VACATE_STAGE_ID"
 
 
 def tag_this_process(token: str) -> mmap.mmap:
-    """The tag lasts for as long as the mapping is kept."""
+    """Map a file that has the token in its name. The tag lasts for as long as the mapping is kept."""
     fd = in_memory(f"vacate-{token}")
     os.ftruncate(fd, 1)
     mapping = mmap.mmap(fd, 1, access=mmap.ACCESS_READ)

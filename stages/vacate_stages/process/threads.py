@@ -22,7 +22,7 @@ def at_work() -> list[threading.Thread]:
 
 
 def wait(tell: Callable[[str], None], *, failed: bool) -> list[str]:
-    """Says which of them have ended with an exception meanwhile."""
+    """Wait for the threads, and say which of them have ended with an exception meanwhile."""
     if all(one.daemon or one is threading.main_thread() for one in threading.enumerate()):
         return []
     died, began, told = _note_deaths(), time.monotonic(), False

@@ -20,8 +20,8 @@ from ..messages import (
     LEAVING_FILE,
     Accepted,
     Begin,
-    Count,
     Counted,
+    CountRequest,
     Covered,
     Deadline,
     Done,
@@ -44,7 +44,7 @@ from ..messages import (
 )
 from ..transport import displays, logs, warning_relay
 from ..transport.output import Listener, Relay
-from . import covering, debugging, tagging
+from . import coverage_relay, debugging, tagging
 from .channel import Channel, readable
 from .descriptors import adopt
 from .launcher import IdleWorker
@@ -109,7 +109,7 @@ class ProcessTree:
             relay.inlet.close()
 
     def send(self, message: Job | Finish) -> bool:
-        """False if the worker was no longer there to get it."""
+        """Send the worker a job, or the word to finish. False if it was no longer there to get it."""
         if isinstance(message, Job) and self._filters != warnings.filters:
             self._filters, message = list(warnings.filters), message._replace(warning_filters=warning_relay.snapshot())
         self._items.append(message.item if isinstance(message, Job) else None)
@@ -144,20 +144,20 @@ class ProcessTree:
         return bool(ready)
 
     def wait_for_end(self, timeout: float) -> None:
-        """Reads nothing, so any thread may call it."""
+        """Wait up to that long for the tree to end. It reads nothing, so any thread may call it."""
         readable([self._worker.supervisor.fileno()], timeout)
 
     def has_ended(self) -> bool:
-        """Also if that news is still waiting to be heard. Any thread may call it."""
+        """Whether the tree has ended, also if `listen` has yet to hear of that. Any thread may call it."""
         return bool(readable([self._worker.supervisor.fileno()], 0) or self.ended)
 
     def last_lines(self) -> str:
-        """Of its standard error, or else of its standard output."""
+        """The last lines of its standard error, or else of its standard output."""
         return next(filter(None, map(Relay.last_lines, reversed(self._relays))), "")
 
     def count(self, device: str, context: int | None, *, may_measure: bool) -> Counted | None:
         """Ask a worker that has paused what it holds on a device. None if it does not say in time."""
-        if (pause := self._pause) is None or not pause.send(Count(device[4:], context, may_measure)):
+        if (pause := self._pause) is None or not pause.send(CountRequest(device[4:], context, may_measure)):
             return None
         if not readable([pause.fileno()], _COUNTING_SECONDS):
             self.let_go_on()  # a late answer must not pass for that of the next question
@@ -217,7 +217,7 @@ class ProcessTree:
             warning_relay.deliver(message)
             self._note(f"{message.filename}:{message.line}: {message.categories[0][1]}: {message.text}")
         elif isinstance(message, Covered):
-            covering.deliver(message)
+            coverage_relay.deliver(message)
         elif isinstance(message, Importing):
             self._setup.on_importing(message.library)
         elif isinstance(message, Prompt) and fds:
@@ -289,7 +289,7 @@ class ProcessTree:
             logging=logs.snapshot(),
             descriptors=tuple(setup.descriptors),
             keep_warm=setup.keep_warm,
-            coverage=covering.settings(),
+            coverage=coverage_relay.settings(),
             has_display=displays.are_shown(),
             marks_items=setup.marks_items,
         )

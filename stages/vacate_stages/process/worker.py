@@ -38,14 +38,14 @@ from ..messages import (
     Start,
 )
 from ..preload import importing, libraries
-from ..reads import noting
+from ..reads import recording
 from ..transport import displays, failures, logs, output, values, warning_relay
-from . import counting, covering, debugging, finishing, reaper, tagging, threads, writers
+from . import counting, coverage_relay, debugging, finishing, reaper, tagging, threads, writers
 from .channel import Channel, readable
 from .growth import Growth
 from .jobs import Jobs
 from .restarts import Restarts
-from .warmth import Warmth
+from .warm_idling import WarmIdling
 
 _current: "_Worker | None" = None  # for the functions below, which a stage's own code calls
 
@@ -114,23 +114,23 @@ class _Worker:
         self.last_callbacks: list[Callable[[], None]] = []
         # Logging is set up again after imports, in place of any handlers that they have added.
         self._jobs = Jobs(lambda: logs.forward(start.logging, channel), writers.watch)
-        self._growth, self._warmth = Growth(), start.keep_warm and Warmth(start.keep_warm)
+        self._growth, self._idling = Growth(), start.keep_warm and WarmIdling(start.keep_warm)
         self._tag = tagging.tag_this_process(start.token)
         channel.send(Accepted())
         _take_streams(fds[:2])
         sys.stdin, self._warnings = debugging.Input(channel), warning_relay.Forwarder(channel.send)
-        self._coverage: covering.Meter | None = None
+        self._coverage: coverage_relay.Meter | None = None
         importing.on_first_slow_library(lambda name: channel.send(Importing(name)))
         self._unusable: Failure | None = None
         self._restarts: Restarts | None = None
-        self._noter: noting.Noter | None = None
+        self._noter: recording.Noter | None = None
         self._marker = output.Marker() if start.marks_items else None
         try:
             _become_like_the_caller(start, inherited)
             self._restarts = Restarts(self._jobs)
-            noting.install_in_child()
+            recording.install_in_child()
             logs.forward(start.logging, channel)
-            self._coverage = covering.Meter(start.coverage) if start.coverage else None
+            self._coverage = coverage_relay.Meter(start.coverage) if start.coverage else None
             if start.has_display:
                 displays.forward(channel)
             for name in start.preload:
@@ -143,7 +143,7 @@ class _Worker:
         invited, answered = True, 0
         while last is None:
             # The job that loads it and the first call are always served, or it might never get anything done.
-            if self._warmth and answered > 1 and not (invited := self._warmth.wait_for_job(self.channel)):
+            if self._idling and answered > 1 and not (invited := self._idling.wait_for_job(self.channel)):
                 break
             if not isinstance(job := self.channel.receive()[0], Job):
                 break
@@ -154,8 +154,8 @@ class _Worker:
             if self.must_leave or self._must_end_after(job, done):
                 last = done
             else:
-                if self._warmth:
-                    self._warmth.note_sources()
+                if self._idling:
+                    self._idling.note_sources()
                     self._send_coverage()
                 done = done._replace(began=began, ended=time.monotonic())
                 self.check_growth(done.ended - began)
@@ -170,7 +170,7 @@ class _Worker:
     def _run(self, job: Job) -> Sealed | Failure:
         if not job.watching:
             return self._jobs.run(job)
-        self._noter = self._noter or noting.Noter(job.watching, self._start.env)
+        self._noter = self._noter or recording.Noter(job.watching, self._start.env)
         self._noter.begin_job(job.watching)
         if self._marker and job.item is not None:
             finishing.flush_native_streams()

@@ -23,7 +23,7 @@ _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import m
 
 
 def has_open_file(folder: str) -> bool:
-    """Whether this process has one open there for writing."""
+    """Whether this process has a file in that folder open for writing."""
     return any(_is_within(path, folder) for path in _open_files("self", only_for_writing=True))
 
 

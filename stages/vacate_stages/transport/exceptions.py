@@ -6,7 +6,7 @@ from typing import Any
 
 
 def needs_help(error: BaseException) -> bool:
-    """Not if its class pickles itself, as most built-in ones do."""
+    """Whether we must pickle this exception. Most built-in ones pickle themselves."""
     kind = type(error)
     base = _builtin_base(kind)
     inherits = kind.__reduce__ is base.__reduce__ and kind.__reduce_ex__ is base.__reduce_ex__

@@ -51,7 +51,7 @@ def describe(error: BaseException) -> Failure:
 
 
 def _pickled(value: Any) -> Any:
-    """None unless it can be unpickled too."""
+    """The pickled error, or None if it cannot be both pickled and unpickled."""
     with contextlib.suppress(Exception):
         pickling.ResultPickler(file := io.BytesIO()).dump(value)
         pickle.loads(file.getvalue())

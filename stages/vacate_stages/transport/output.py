@@ -29,7 +29,7 @@ class Listener(Protocol):
         """A log record or a warning, which the caller's own handlers show."""
 
     def flush(self) -> None:
-        """An unfinished line is a prompt."""
+        """Show an unfinished line now, since it is a prompt."""
 
     def close(self) -> None: ...
 
@@ -39,7 +39,7 @@ class CallersStream:
         self._name, self._decoder = name, codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def write(self, data: bytes) -> None:
-        """No data means the end."""
+        """Take some output. Empty data means that the stream has ended."""
         stream = getattr(sys, self._name)  # looked up each time: notebooks and test runners swap it
         with contextlib.suppress(Exception):  # a broken stream loses the prints, not the stage
             if type(stream) is io.TextIOWrapper and codecs.lookup(stream.encoding).name == "utf-8":

@@ -38,6 +38,7 @@ LARGE = 64 << 10  # smaller buffers stay inside the pickle
 # Stored values and resume keys may name a public function by the module that it had in an earlier release.
 MOVED_MODULES = {
     "vacate._pipeline.coordinator": "vacate._graph.coordinator",
+    "vacate.tft._inputs": "vacate.tft._reading.inputs",
     "vacate._leases.reservation": "vacate._core.reservation",
 }
 ALIGNMENT = 64

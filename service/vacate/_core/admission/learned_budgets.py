@@ -27,7 +27,7 @@ def with_margin(peak: int) -> int:
 
 
 def budget_for(recent: Sequence[int], outgrown: Sequence[Outgrown]) -> int | None:
-    """None is the device to itself."""
+    """The budget that these recent peaks call for. None means that the stage gets the whole device."""
     if len(outgrown) > 1 or not (recent or outgrown):
         return None
     more = [max(2 * one.budget, with_margin(one.peak or 0), _LEAST_SECOND_TRY) for one in outgrown]
@@ -44,7 +44,7 @@ def lesson(peak: int, recent: Sequence[int], capped_at: int | None, outgrown: Se
 
 
 class Learner:
-    """For one worker."""
+    """Gives one worker its learned budget, and stores what that worker's end teaches."""
 
     def __init__(self, spec: StageSpec, first: Request) -> None:
         self._spec, self._code = spec, first.code

@@ -15,7 +15,7 @@ _innermost: contextvars.ContextVar[str | None] = contextvars.ContextVar("vacate_
 
 
 class _OpenReservations:
-    """This process's, from all its threads. The newest is named in a variable, so that child processes find it."""
+    """The reservations of all this process's threads. A variable names the newest, for child processes to find."""
 
     def __init__(self) -> None:
         self._reset()

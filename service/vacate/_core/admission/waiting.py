@@ -33,7 +33,7 @@ _UNREADABLE_SECONDS = 5.0
 
 
 def admit(lease: Lease, who: str, options: Options, context: RunContext) -> None:
-    """Whatever this raises, the lease must still be released."""
+    """Wait until the lease is granted. If this raises, the caller must still release the lease."""
     notice, abandoned = Notice(who, context.emit), _Abandoned(lease, options.release_timeout, context)
     pause, readable_at, waiting_since = _FIRST_POLL_SECONDS, time.monotonic(), time.monotonic()
     # With one device to have whole, the leases alone can say yes. The baseline reads the device anyway.

@@ -25,7 +25,7 @@ _OVER_HALF = 0.5001  # two such requests cannot be on one GPU
 _NODE_ID = "ray.io/node-id"
 
 
-class Node(NamedTuple):
+class ClusterNode(NamedTuple):
     id: str
     name: str
     gpus: int
@@ -95,15 +95,15 @@ class Cluster:
             )
         return wanted
 
-    def _gpu_sizes_of(self, nodes: list[Node]) -> dict[str, int]:
+    def _gpu_sizes_of(self, nodes: list[ClusterNode]) -> dict[str, int]:
         new = _ask([node for node in nodes if node.id not in self._gpu_sizes], _smallest_gpu)
         self._gpu_sizes |= {node.id: size for node, size in new.items()}
         return {node.id: self._gpu_sizes.get(node.id, 0) for node in nodes}
 
 
-def _nodes() -> list[Node]:
+def _nodes() -> list[ClusterNode]:
     return [
-        Node(
+        ClusterNode(
             one["NodeID"],
             f"{one['NodeManagerHostname']} ({one['NodeID'][:8]})",
             *(int(one["Resources"].get(kind, 0)) for kind in ("GPU", "CPU", "memory")),
@@ -113,8 +113,8 @@ def _nodes() -> list[Node]:
     ]
 
 
-def _ask(nodes: list[Node], question: Callable[..., Any], *args: Any) -> dict[Node, Any]:
-    """One that is lost meanwhile has no answer."""
+def _ask(nodes: list[ClusterNode], question: Callable[..., Any], *args: Any) -> dict[ClusterNode, Any]:
+    """Run a function on each node, and give the answers. A node that is lost meanwhile is left out."""
     pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     task, answers = ray.remote(num_cpus=0, max_retries=0)(question), {}
     asked = {one: task.options(scheduling_strategy=pinned(one.id, soft=False)).remote(*args) for one in nodes}

@@ -30,7 +30,7 @@ from ..request import Request
 from ..running.worker_run import WorkerRun
 from ..spec import StageSpec
 from . import sources
-from .parcels import Caller, News, Order, Reply, Word, pack_error
+from .parcels import Caller, DriverMessage, NodeMessage, Order, Reply, pack_error
 
 _IDLE_SECONDS = 0.05
 _GATHERING_SECONDS = 0.1  # so that a stage that prints much does not keep the driver busy
@@ -58,7 +58,7 @@ class _Forwarder:
 
 
 class NodeSide:
-    """The lifecycle runs on a thread, so that the driver's word to stop is heard at any time."""
+    """Runs one worker on a node. It does so on a thread, so that the driver can tell it to stop at any time."""
 
     def __init__(self, spec: StageSpec, first: Request, caller: Caller) -> None:
         self._name = f"{socket.gethostname()} ({ray.get_runtime_context().get_node_id()[:8]})"
@@ -74,7 +74,7 @@ class NodeSide:
         self._spool: tuple[Path, int] | None = None  # our copy of the driver's, and how much of it the driver has
         threading.Thread(target=self._live, name="vacate-node", daemon=True).start()
 
-    def exchange(self, word: Word) -> News:
+    def exchange(self, word: DriverMessage) -> NodeMessage:
         self._cancel.raise_to(word.level)
         self._progress, self._is_optional = word.progress, word.optional
         for order in (*word.orders, *[None] * word.closes):
@@ -84,10 +84,10 @@ class NodeSide:
             self._changed.wait_for(lambda: self._replies or self._calls, word.patience)
             replies, calls, self._replies, self._calls = self._replies, self._calls, [], []
             baselines, self._baselines = self._baselines, []
-        return News(replies, calls, *self._state, baselines, self._name)
+        return NodeMessage(replies, calls, *self._state, baselines, self._name)
 
     def hand_over(self, folder: str) -> bytes:
-        """An item's files, for a driver that does not see them."""
+        """Give an item's files to a driver that cannot see this node's folders."""
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
             archive.add(folder, ".")
         shutil.rmtree(folder)

@@ -31,7 +31,7 @@ class Order(NamedTuple):
     spool_size: int | None  # if the driver is to get a copy of what the job adds to its spool
 
 
-class Word(NamedTuple):
+class DriverMessage(NamedTuple):
     """The driver's side of one exchange."""
 
     orders: list[Order]
@@ -43,7 +43,7 @@ class Word(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """To the opening, an order or the closing."""
+    """A node's answer to the request to open, to run a job, or to close."""
 
     value: Sealed | WorkerExit | None = None
     error: bytes | None = None  # packed
@@ -52,7 +52,7 @@ class Reply(NamedTuple):
     has_files: bool = False
 
 
-class News(NamedTuple):
+class NodeMessage(NamedTuple):
     """The node's side of one exchange."""
 
     replies: list[Reply]
@@ -65,7 +65,7 @@ class News(NamedTuple):
 
 
 def pack_error(error: BaseException | None) -> bytes | None:
-    """Ray's own pickling would lose its cause, and the identity of a script's class."""
+    """Pickle an error. Ray's own pickling would lose its cause, and the identity of a script's class."""
     if error is None:
         return None
     pickling.ResultPickler(file := io.BytesIO()).dump(failures.WithCauses(error))

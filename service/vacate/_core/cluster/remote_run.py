@@ -28,7 +28,7 @@ from ..spec import StageSpec
 from ..worker_exit import WorkerExit
 from . import parcels, sources
 from .node import NodeSide
-from .parcels import Caller, News, Order, Reply, Word
+from .parcels import Caller, DriverMessage, NodeMessage, Order, Reply
 
 _POLL_SECONDS, _SECONDS_BETWEEN_CHECKS = 1.0, 5.0
 _MODULES_ADVICE = (
@@ -50,7 +50,7 @@ class RemoteRun:
         code = sources.of_code([spec.function, spec.options.setup])
         caller = Caller(os.getcwd(), code, (disabled, users_loggers), warning_relay.snapshot())
         self._actor = _Actor.options(**resources).remote(bare, first, caller)
-        self._news = News([], [], False, False, False, [], "an unknown node")
+        self._news = NodeMessage([], [], False, False, False, [], "an unknown node")
         self._baselines: list[DeviceBaseline] = []
         self._unsent: list[Order] = []
         self._unanswered: collections.deque[Order] = collections.deque()
@@ -179,14 +179,16 @@ class RemoteRun:
         return WorkerExit(report, judgement, [], error, lost=True)
 
     def _next_reply(self) -> Reply | None:
-        """None once the node is lost."""
+        """Wait for the node's next reply. None if the node is lost."""
         while not (self._replies or self._loss):
             self._exchange(_POLL_SECONDS)
         return self._replies.popleft() if self._replies else None
 
     def _exchange(self, patience: float, *, closes: bool = False) -> None:
         context = self._context
-        word = Word(self._unsent, closes, context.optional(), context.cancel.level, context.progress(), patience)
+        word = DriverMessage(
+            self._unsent, closes, context.optional(), context.cancel.level, context.progress(), patience
+        )
         self._unsent, self._heard_at = [], time.monotonic()
         if news := self._ask(self._actor.exchange, word):
             self._news, self._baselines = news, self._baselines or news.baselines

@@ -16,7 +16,7 @@ Digests = Mapping[str, str]  # by the name of a top-level module or package
 
 
 def of_code(roots: Iterable[Any]) -> Digests:
-    """Those of the user's own modules that this code may use."""
+    """A digest for each of the user's own modules that this code may use."""
     names = set()
     for one in reach.walk(roots, _leads_to):
         if isinstance(one, ModuleType):
@@ -46,7 +46,7 @@ def _leads_to(value: Any) -> list[Any]:
 
 
 def _digest(name: str) -> str | None:
-    """None unless it is found among the user's own files."""
+    """A digest of a module's source, or None if it is not among the user's own files."""
     spec = libraries.find_spec(name)
     if name in libraries.OURS or not (spec and spec.has_location) or libraries.is_library_path(spec.origin):
         return None

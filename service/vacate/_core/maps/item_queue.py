@@ -47,7 +47,7 @@ class ItemQueue:
         return self._workers + 1 + (0 if self._large else min(self._quick_in_a_row, _MOST_READ_AHEAD))
 
     def has_room(self) -> bool:
-        """Waits a moment for it."""
+        """Whether another item may be added. If not, it first waits a moment for room."""
         if self.added - self.finished < self._window():
             return True
         with self._for_feeder:
@@ -65,7 +65,7 @@ class ItemQueue:
             self._for_workers.notify_all()
 
     def wait_for_work(self, still_wanted: Callable[[], bool] = lambda: True) -> bool:
-        """False if no item will come."""
+        """Wait until there is an item to take. False if none will come."""
         while not (self._waiting or self.complete) and self._cancel.level < Level.STOP and still_wanted():
             with self._for_workers:
                 self._for_workers.wait_for(lambda: self._waiting or self.complete, POLL_SECONDS)
@@ -79,7 +79,7 @@ class ItemQueue:
             return self._waiting.popleft() if self._waiting and (not in_hand or self._waiting[0].small) else None
 
     def put_back(self, items: collections.deque[Item], finished: int = 0) -> None:
-        """So many of them had counted as `finished`."""
+        """Queue these items again. `finished` says how many of them had been counted as done."""
         with self._for_workers:
             self.finished -= finished
             self._waiting.extendleft(reversed(items))

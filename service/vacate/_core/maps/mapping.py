@@ -60,7 +60,7 @@ def call(
         first = Request.write(spec, loading(spec, kwargs), inherited, scratch.path, home / "files", temporary=True)
         context = dataclasses.replace(context, on_queued=scratch.guard)
         with context.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
-            outcome = Run(spec, first, options, results, direct.SaveWithheld(home), context, streams).take(iterables)
+            outcome = MapRun(spec, first, options, results, direct.SaveWithheld(home), context, streams).take(iterables)
         return outcome.opened()
 
 
@@ -69,8 +69,8 @@ def loading(spec: StageSpec, kwargs: Mapping[str, Any]) -> request.Call:
     return functools.partial, (spec.function,), kwargs
 
 
-class Run:
-    """The thread that calls `take` reads the items. It never raises for the map's sake."""
+class MapRun:
+    """One run of a map. The thread that calls `take` reads the items, and gets any failure as an outcome."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from .streams import Stream
 
 
 class Results:
-    """Any thread may use it. The methods that do nothing here are for a subclass that remembers items."""
+    """Where a map's values lie. Any thread may use it. Its empty methods are for a subclass that remembers items."""
 
     def __init__(self, folder: Path, *, temporary: bool, stream: Stream | None = None) -> None:
         """With a `stream`, other maps read the values as they come."""
@@ -37,7 +37,7 @@ class Results:
         return self._elsewhere.get(part) or values.part(self._value, part)
 
     def new_spool(self, earlier: Path | None = None) -> int:
-        """Gives the number of a new one, or by which an `earlier` attempt's is known here."""
+        """Give a number to a new spool of values, or to that of an `earlier` attempt."""
         with self._lock:
             if earlier:
                 self._elsewhere[spool.FIRST_SPOOL_PART + self._spools] = earlier
@@ -83,7 +83,7 @@ class Results:
         return str(index)
 
     def earlier_endings(self) -> Sequence[WorkerExit]:
-        """Those of the workers whose values were recalled."""
+        """How the workers ended whose stored values were reused."""
         return ()
 
     def worker_started(self, worker: int, baselines: list[DeviceBaseline]) -> None:
@@ -99,4 +99,4 @@ class Results:
         """The item will not be done again."""
 
     def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
-        """If it is `spoiled`, it failed in a way that puts all its items in doubt."""
+        """Note a worker's end. If it is `spoiled`, it failed in a way that puts all its items in doubt."""

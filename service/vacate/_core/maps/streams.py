@@ -39,7 +39,7 @@ class Stream:
             limit_file.write_bytes(_NO_LIMIT.to_bytes(8, "little"))
 
     def has_room_for(self, index: int) -> bool:
-        """Waits a moment for it."""
+        """Whether the readers are near enough for this value to be made. If not, it first waits a moment."""
         if index >= self._limit:
             time.sleep(spool.POLL_SECONDS)
         return index < self._limit
@@ -56,7 +56,7 @@ class Stream:
 
 
 class Reader(Iterator[Any]):
-    """Ask `is_ready` before each item. Close it in the end."""
+    """Iterates over a running stage's values. Ask `is_ready` before each item, and close it in the end."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
@@ -65,7 +65,7 @@ class Reader(Iterator[Any]):
         stream.note_taken(self, 0)
 
     def is_ready(self) -> bool:
-        """Waits a moment for that."""
+        """Whether the next value, or the end, has come. If not, it first waits a moment."""
         stream = self.stream
         is_over = stream.has_failed or self._count >= stream.first_gap
         if self._next or stream.whole or self._fetch() or is_over:

@@ -26,14 +26,14 @@ from .results import Results
 
 
 def report_of(ended: WorkerExit, withheld: bool = False) -> Report:
-    """For one of a map's workers, which has no gate of its own."""
+    """The report of one of a map's workers, which passes the gate only together with the others."""
     if ended.error is None:
         return dataclasses.replace(ended.report, status=Status.WITHHELD) if withheld else ended.report
     return dataclasses.replace(ended.report, status=Status.FAILED, error=summary(ended.error))
 
 
 class Workers:
-    """What the threads have in common."""
+    """All the workers of one map, and the state that their threads share."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Workers:
         return self.context.cancel.level >= Level.STOP
 
     def add(self, request: Request) -> None:
-        work = [_Seat(self, len(self.threads), request).keep_filled]
+        work = [_WorkerThread(self, len(self.threads), request).keep_filled]
         thread = threading.Thread(target=self._variables.copy().run, args=work, name=f"vacate-{self.spec.name}")
         thread.start()
         self.threads.append(thread)
@@ -96,7 +96,7 @@ class Workers:
             self.failure, self.failed_item = self._passed_over[0]
 
 
-class _Seat:
+class _WorkerThread:
     """One thread's part: a retry loop whose work is whatever items are left."""
 
     def __init__(self, workers: Workers, place: int, request: Request) -> None:
@@ -185,17 +185,16 @@ class _Seat:
                 checkpoint = f"{checkpoints}/{workers.results.checkpoint_name(item.index)}"
                 job = Job(
                     item.request,
-                    "spool",
-                    spool,
-                    f"{files}/{item.index}",
-                    False,
-                    ends,
-                    True,
-                    checkpoint,
-                    None,
-                    item.inherited,
-                    request.watching and request.watching._replace(worker=self._number, job=item.index, names=()),
-                    item.index,
+                    result_to="spool",
+                    result=spool,
+                    output_dir=f"{files}/{item.index}",
+                    last_if_failed=ends,
+                    own_output=True,
+                    checkpoint_dir=checkpoint,
+                    inherited=item.inherited,
+                    watching=request.watching
+                    and request.watching._replace(worker=self._number, job=item.index, names=()),
+                    item=item.index,
                 )
                 worker.send(job, item.index)
             if not in_hand:

@@ -42,7 +42,7 @@ class _Arrivals:
                 self.largest[entry], self._last_seen[entry] = max(self.largest.get(entry, 0), size or 0), now
 
     def has_one_within(self, budget: int) -> bool:
-        """One that is still there, or has only just left."""
+        """Whether an entry that is still listed, or has only just left, has never passed this budget."""
         recent = (one for one, at in self._last_seen.items() if time.monotonic() - at <= _SECONDS_FOR_A_DEATH)
         return any(self.largest[one] <= budget for one in recent)
 
@@ -59,7 +59,7 @@ class GpuBudgets:
         self._shared: set[str] = set()  # devices whose rise may be partly a sibling's
 
     def review(self, watch: DeviceWatch, count: Count | None = None, *, paused: bool = False) -> Breach | None:
-        """A worker that has `paused` is neither making a context nor ending one."""
+        """Update the stage's peak, and give any breach. A `paused` worker is not making or ending a context."""
         uuid, account, entries = watch.uuid, watch.account, watch.account.entries
         use, basis = max(entries.peak, self._among_candidates(watch, paused=paused)), ""
         if account.rise and self._is_ours_alone(watch):

@@ -8,7 +8,6 @@ from vacate_stages.messages import Ended, Failure, Fallback
 from vacate_stages.process.command import how_it_ended
 from vacate_stages.transport import exceptions, failures
 
-from ..._display.text import plain
 from ..._errors import (
     CommandError,
     MemoryLimitError,
@@ -18,6 +17,7 @@ from ..._errors import (
     VacateError,
     remedy_for,
 )
+from ..._text import plain
 from ..spec import StageSpec
 from .budgets import Breach
 
@@ -36,7 +36,7 @@ _ERRORS = {"exited": StageCrashedError, "no_room": MemoryLimitError, "transport"
 
 
 def of_death(spec: StageSpec, ended: Ended) -> BaseException:
-    """The tree ended with no result."""
+    """The error for a tree that ended with no result."""
     who = spec.who
     if ended.supervisor_died:
         return StageCrashedError(f"{who} was ended because its supervisor {_death(ended.exit_code)}. {_RETRY}")
@@ -71,7 +71,7 @@ def of_program(spec: StageSpec, failure: Failure, last_lines: str) -> BaseExcept
 
 
 def of_failure(spec: StageSpec, failure: Failure, budget: int | None, peak: int | None) -> BaseException:
-    """The worker itself has said what went wrong."""
+    """The error for a failure that the worker itself has reported."""
     own = failures.rebuild(failure)
     if own is not None and (failure.kind == "raised" or isinstance(own, MemoryLimitError)):
         exceptions.add_note(own, f"vacate: this was raised by {spec.who}.")
@@ -105,7 +105,7 @@ def of_breach(spec: StageSpec, breach: Breach) -> BaseException:
 
 
 def of_system(spec: StageSpec, what: str, cause: OSError) -> StageError:
-    """The calling process has run short of something."""
+    """The error for a calling process that has run short of something, such as descriptors."""
     error = StageError(f"{spec.who} {what}: {cause}. {remedy_for(cause, 'Check the disk, and run `vacate doctor`')}.")
     error.__cause__ = cause
     return error

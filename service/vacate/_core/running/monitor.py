@@ -22,7 +22,7 @@ class Reviewer(Protocol):
         """There is a new sample. A worker that has `paused` waits for us between two jobs."""
 
     def may_run_on(self, failure: Exception | None) -> bool:
-        """`failure` is what the latest sample or its review raised."""
+        """Whether the tree may go on. `failure` is what the latest sample or its review raised."""
 
 
 class Monitor:
@@ -32,7 +32,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="vacate-monitor", daemon=True)
 
     def start(self) -> None:
-        """It is put off until it is needed, since a thread would add a tenth to the shortest stages."""
+        """Start the thread. That is put off until it is needed, since it would add a tenth to the shortest stages."""
         if self._thread.ident is None and not self._over.is_set():
             self._thread.start()
 

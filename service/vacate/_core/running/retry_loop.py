@@ -49,7 +49,7 @@ def run_once(
 
 
 def was_cancelled(ended: WorkerExit) -> bool:
-    """An error with a report is that of a nested stage."""
+    """Whether `vacate cancel` ended this worker. An error that already has a report is a nested stage's."""
     return isinstance(ended.error, StageCancelledError) and ended.error.report is None
 
 

@@ -19,7 +19,7 @@ def _times_told(topic: str, pid: int) -> Iterator[int]:
 
 
 def _is_news(topic: str) -> bool:
-    """Each process is told once."""
+    """True only the first time that this process asks about the topic."""
     return not next(_times_told(topic, os.getpid()))
 
 

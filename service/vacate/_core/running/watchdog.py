@@ -47,7 +47,7 @@ class Watchdog:
         self.was_cancelled |= bool(lease and not family.worker_is_done and lease.is_cancelled)
 
     def review_gpu_budgets(self, *, paused: bool = False) -> None:
-        """Also for after the tree's death, which may be what shows whose an entry was."""
+        """Compare each GPU's peak with its budget. Call it after the tree's death too, which can settle a doubt."""
         for watch in self._sampler.gpus:
             breach = self.budgets.review(watch, self._counts.latest.get(watch.uuid) if paused else None, paused=paused)
             is_worse = breach and breach.peak > (self.breach.peak if self.breach else 0)
@@ -55,7 +55,7 @@ class Watchdog:
                 self.breach = breach
 
     def may_run_on(self, failure: Exception | None) -> bool:
-        """If not, this has had the tree ended. A stage that cannot be watched must not run on."""
+        """End the tree, and give False, if it is over a budget, is cancelled, or can no longer be watched."""
         self.failure = failure or self.failure
         must_stop = self.breach or self.failure or self.was_cancelled or self._cancel.level >= Level.STOP
         if self.stopped_at is None and must_stop:

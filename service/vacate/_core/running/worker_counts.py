@@ -26,7 +26,7 @@ class WorkerCounts:
                     self.latest[watch.uuid] = Count(self._worker, counted.allocations + (counted.context or 0))
 
     def take_last(self, leaving: Leaving, *, may_count: bool) -> dict[str, Count]:
-        """After its last job. Such a count stands in for the worker's entry."""
+        """Count after the worker's last job. Such a count stands in for its entry in the driver's list."""
         unsized = (one for one in self._sampler.gpus if may_count and self._worker in one.account.unsized.running)
         self.latest = {watch.uuid: count for watch in unsized if (count := self._last_on(watch, leaving))}
         return self.latest

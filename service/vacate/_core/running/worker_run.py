@@ -206,7 +206,7 @@ class WorkerRun:
         return bool(self._tree.ended or self._tree.leaving or self._error) or self._context.cancel.level >= Level.STOP
 
     def _is_whole(self, done: Done) -> bool:
-        """A worker that caught our SIGTERM and then returned may have only a part of its result."""
+        """Whether the job ended before we stopped it. One that caught our SIGTERM may have returned only a part."""
         timeout, stopped_at = self._spec.options.timeout, self._watchdog.stopped_at
         if timeout and done.ended >= max(self._unanswered[0].at, self._tree.resumed_at) + timeout:
             while not self._tree.ended:
@@ -237,7 +237,7 @@ class WorkerRun:
         return bool(self._place.lease and self._place.lease.must_give_way)
 
     def wait_for_end(self, timeout: float) -> None:
-        """Any thread may call this."""
+        """Wait up to that long for the tree to end. Any thread may call this."""
         self._tree.wait_for_end(timeout)
 
     def baselines(self) -> list[DeviceBaseline]:
@@ -293,7 +293,7 @@ class WorkerRun:
         )
 
     def _record_peak(self, error: BaseException | None) -> Outgrown | None:
-        """Gives the learned budget, if the worker failed by that."""
+        """Store the peak for gpu_memory="auto". Gives the learned budget if the worker failed by passing that."""
         spec, place, watchdog = self._spec, self._place, self._watchdog
         short = isinstance(error, MemoryLimitError) and not (watchdog.breach and watchdog.breach.device is None)
         if short and not (spec.options.gpu_memory or place.has_learned_budget):

@@ -19,7 +19,7 @@ def _start() -> None:
             sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             importlib.import_module(f"{spec.name}.limits.environment").install()
             if "VACATE_READS" in os.environ:
-                importlib.import_module(f"{spec.name}.reads.noting").install_in_child()
+                importlib.import_module(f"{spec.name}.reads.recording").install_in_child()
     finally:
         theirs = importlib.machinery.PathFinder.find_spec("sitecustomize")
         if theirs and theirs.loader:

@@ -1,1 +1,0 @@
-"""Show text and tables to people, in a terminal or a page."""

@@ -1,0 +1,45 @@
+"""Files and variables that a process reads, but that are no input of a stage."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from ..preload.libraries import is_library_path
+
+_NO_FILES = ("/proc/", "/sys/", "/dev/")
+_SYSTEM = ("/etc/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/cuda", "/lib/", "/lib64/", "/bin/", "/run/")
+_HOMES = ("HF_HOME", "KERAS_HOME", "TORCH_HOME", "MPLCONFIGDIR", "XDG_CONFIG_HOME")
+_OUR_VARIABLES = (
+    *("VACATE_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTHONPATH"),
+    *("TF_FORCE_GPU_ALLOW_GROWTH", "XLA_PYTHON_CLIENT_", "XLA_CLIENT_", "CUPY_GPU_MEMORY_LIMIT"),
+)
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def is_set_by_us(variable: str) -> bool:
+    return variable.startswith(_OUR_VARIABLES)
+
+
+def is_users_code(namespace: Mapping[str, object], filename: str) -> bool:
+    is_ours = str(namespace.get("__package__")).lstrip("_").partition(".")[0].startswith("vacate")
+    return not (is_ours or filename.startswith(("<frozen ", _OURS)) or is_library_path(filename))
+
+
+def is_never_input(path: str, workspace: str) -> bool:
+    """Whether a file is of a kind that never counts, such as an earlier stage's result, which the key covers."""
+    stored = (f"{workspace}/{name}/" for name in ("attempts", "checkpoints", "runs", "published", "withheld"))
+    is_device = path.startswith(_NO_FILES) and not path.startswith("/dev/shm/")
+    is_scratch = "/vacate-scratch-" in path or "/__pycache__/" in path
+    return is_device or is_scratch or f"{path}/".startswith(tuple(stored)) or is_library_path(path)
+
+
+def is_a_librarys_own(path: str, cwd: str) -> bool:
+    """Whether it lies among the system's files, or in a cache or a hidden folder of the user's home."""
+    home = os.path.join(os.environ.get("HOME", "/root"), "")
+    roots = [*_SYSTEM, f"{sys.prefix}/lib/", f"{sys.prefix}/bin/", f"{sys.prefix}/share/"]
+    roots += [f"{value}/" for name, value in os.environ.items() if value and (name in _HOMES or "CACHE" in name)]
+    if path.startswith(f"{home}."):
+        roots.append(home + path.removeprefix(home).partition("/")[0])
+    for mark in ("/.cache/", "/torchinductor_"):
+        roots += [path[: path.index(mark) + len(mark)]] if mark in path else []
+    return any(f"{path}/".startswith(root) and not f"{cwd}/".startswith(root) for root in roots)
