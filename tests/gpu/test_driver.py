@@ -18,7 +18,7 @@ from vacate_monitors import drivers, family, processes
 from vacate_monitors.samples import TOLERANCE, CudaUse
 from vacate_stages.frameworks import cuda
 from vacate_stages.limits import caps
-from vacate_stages.messages import Count
+from vacate_stages.messages import CountRequest
 from vacate_stages.process import counting
 
 pytestmark = pytest.mark.gpu
@@ -104,7 +104,9 @@ def test_a_worker_can_count_its_own_memory(device, rise):
     def hold_and_count():
         before = drivers.system().read(device.memory_id).used
         hold("1GiB")
-        return drivers.system().read(device.memory_id).used - before, counting.count(Count(device.uuid[4:], None, True))
+        return drivers.system().read(device.memory_id).used - before, counting.count(
+            CountRequest(device.uuid[4:], None, True)
+        )
 
     taken, counted = vacate.stage(hold_and_count)()
     assert GiB <= counted.allocations <= GiB + TOLERANCE
