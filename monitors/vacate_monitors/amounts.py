@@ -3,7 +3,8 @@
 The *level* is a GPU's total use less the sizes in its process list. Nothing here reads a device or a clock.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -37,6 +38,11 @@ class Amount(msgspec.Struct, frozen=True, omit_defaults=True):
     left_by: frozenset[tuple[str, str]] = frozenset()  # the IDs and titles of some that have done so, for messages
     is_doubtful: bool = False  # it may be memory of some other process than those
     part_of: int = 0  # if no entry explains it: the whole rise, which any number of processes may have made
+    first_at: float | None = None  # when it came, if `at` is later
+
+    @property
+    def came(self) -> float:
+        return self.at if self.first_at is None else self.first_at
 
     @property
     def likely_size(self) -> int:
@@ -54,7 +60,9 @@ class Amount(msgspec.Struct, frozen=True, omit_defaults=True):
     def in_place_of(self, gone: "Amount", at: float) -> "Amount":
         """This amount, once another of its size has come back. Nothing shows which of the two that really was."""
         entries, stages, left_by = self.entries | gone.entries, self.stages | gone.stages, self.left_by | gone.left_by
-        return replace(self, at=at, entries=entries, stages=stages, left_by=_few(left_by), is_doubtful=True)
+        return replace(
+            self, at=at, first_at=self.came, entries=entries, stages=stages, left_by=_few(left_by), is_doubtful=True
+        )
 
     def as_a_strangers(self) -> "Amount":
         """The same amount, with no stage waiting for it."""
@@ -80,6 +88,16 @@ def less(amounts: tuple[Amount, ...], some: Sequence[Amount]) -> tuple[Amount, .
     return tuple(one for one in amounts if not any(one is other for other in some)) if some else amounts
 
 
+def in_place_of(
+    gone: Sequence[Amount], amounts: tuple[Amount, ...], applies: Callable[[Amount], bool], at: float
+) -> tuple[Amount, ...]:
+    """The amounts, with those that it `applies` to now awaited by whoever waited for those that are `gone`."""
+    return tuple(
+        functools.reduce(lambda one, other: one.in_place_of(other, at), gone, amount) if applies(amount) else amount
+        for amount in amounts
+    )
+
+
 def latest_first(amounts: Sequence[Amount]) -> list[Amount]:
     return sorted(amounts, key=lambda one: one.before.at)[::-1]
 
@@ -94,10 +112,12 @@ def matches(amounts: Sequence[Amount], fall: int, level: int) -> Iterator[Match]
 
 
 def joint_matches(amounts: Sequence[Amount], fall: int) -> Iterator[Match]:
-    """The latest few amounts, if the fall is their sum."""
-    sized, error = latest_first([one for one in amounts if one.size]), fall
-    for count, one in enumerate(sized, 1):
-        error -= one.likely_size
+    """The groups whose sum is the fall: amounts that went out one after another, or all that one stage waits for."""
+    sized = latest_first([one for one in amounts if one.size])
+    runs = (sized[first:end] for first in range(len(sized)) for end in range(first + 2, len(sized) + 1))
+    stages = sorted({stage for one in sized for stage in one.stages})
+    for group in (*runs, *([one for one in sized if stage in one.stages] for stage in stages)):
         # Each process may cost the device a little more than its entry says.
-        if count > 1 and -TOLERANCE <= error <= TOLERANCE * count:
-            yield Match(abs(error), sized[:count])
+        error = fall - sum(one.likely_size for one in group)
+        if len(group) > 1 and -TOLERANCE <= error <= TOLERANCE * len(group):
+            yield Match(abs(error), group)

@@ -9,7 +9,6 @@
 """
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,13 +16,14 @@ import msgspec
 from msgspec.structs import replace
 
 from . import unlisted
-from .amounts import Amount, Mark, joint_matches, latest_first, less, matches, near
+from .amounts import Amount, Mark, in_place_of, joint_matches, latest_first, less, matches, near
 from .samples import TOLERANCE, Sample
 from .unlisted import UnlistedEnd
 
 STAY_SECONDS = 2.0  # a stranger that keeps shrinking passes any level, but does not stay there
 RECENT_SECONDS = 10.0  # for which memory is expected back at any moment, even if no stage waits for it
 MEMORY_SECONDS = 60.0  # after which the book forgets a silent stage, and takes what nobody waits for as a stranger's
+_CLAIM_SECONDS = 2.0  # within which every stage that is not suspended has looked at its processes again
 _HEARTBEAT_SECONDS = 1.0
 _MOST_TAKEN = 64
 
@@ -37,6 +37,7 @@ class Note(NamedTuple):
     holds_unlisted: bool = False
     unlisted_end: UnlistedEnd | None = None
     unseen_end: bool = False  # a process has ended that may have taken memory since the stage's last sample
+    is_partial: bool = False  # other stages cannot write to this book, so no single fall can be told from theirs
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -53,7 +54,7 @@ class Book(msgspec.Struct):
     entries: dict[int, int]  # those that had a size at the last reading
     level: int
     changed_at: float  # when the list or the level last changed
-    moved_at: float  # when the level did
+    still: Mark  # since when the level has stayed where it is
     stranger_at: float | None = None  # when it did so in a way that nothing out explains
     out: tuple[Amount, ...] = ()
     taken: tuple[Amount, ...] = ()  # by unlisted strangers
@@ -63,14 +64,14 @@ class Book(msgspec.Struct):
     def open(cls, sample: Sample) -> "Book":
         level = sample.level or 0
         strangers = Amount(level, Mark(sample.at - 1, 0), level, sample.at - RECENT_SECONDS)
-        return cls(sample.sizes, level, sample.at, sample.at, taken=(strangers,) * (level > TOLERANCE))
+        return cls(sample.sizes, level, sample.at, Mark(sample.at, level), taken=(strangers,) * (level > TOLERANCE))
 
     def after(self, sample: Sample, note: Note) -> "Book":
         """The book once a good reading, later than all that it has, is entered. Often that is an equal book."""
         book, reading = copy.copy(self), sample.again or sample
         if not book.agrees_with(reading):
-            book._follow(reading, note.stage if sample.ending else None)
-        book._take_note(note, reading.at)
+            book._follow(reading, note, is_ending=sample.ending)
+        book._take_note(note, reading.at, has_looked=sample.again is None)
         book._settle_by_level(reading.at)
         book._forget(reading.at)
         return book
@@ -106,8 +107,8 @@ class Book(msgspec.Struct):
 
     # ---- Rules 1 and 2 ----
 
-    def _follow(self, reading: Sample, ending: str | None) -> None:
-        """Enter a changed reading. `ending` is the reader's stage, if one of its processes has just ended."""
+    def _follow(self, reading: Sample, note: Note, *, is_ending: bool) -> None:
+        """Enter a changed reading. With `is_ending`, a process of the reader's stage has just ended."""
         at, sizes, level, before = reading.at, reading.sizes, reading.level or 0, Mark(self.changed_at, self.level)
         left = {entry: size for entry, size in self.entries.items() if entry not in sizes}
         change = level - self.level - sum(left.values())
@@ -123,42 +124,46 @@ class Book(msgspec.Struct):
             for entry, size in left.items()
             if size > TOLERANCE
         ]
-        self.moved_at = at if level != self.level else self.moved_at
+        self.still = self.still if near(level, self.still.level) else Mark(at, level)
         self.entries, self.level, self.changed_at, self.out = sizes, level, at, (*self.out, *leaving)
         if change > TOLERANCE:
-            self.taken, self.stranger_at = (
-                (*self.taken, Amount(change, before, level, came, part_of=level - before.level))[-_MOST_TAKEN:],
-                at,
-            )
-        elif change < -TOLERANCE:
-            self._explain_fall(
-                -change, at, [*leaving, *(one for one in self.out if ending in one.stages and not one.entries)]
-            )
+            rise = Amount(change, before, level, came, part_of=level - before.level)
+            self.taken, self.stranger_at = (*self.taken, rise)[-_MOST_TAKEN:], at
+        elif change < -TOLERANCE and not note.is_partial:
+            counted = (one for one in self.out if is_ending and note.stage in one.stages and not one.entries)
+            self._explain_fall(-change, at, [*leaving, *counted])
 
     def _explain_fall(self, fall: int, at: float, leaving: list[Amount]) -> None:
         """Decide what a fall of the level was. `leaving` has the amounts whose processes have only just ended."""
-        fitting = [
-            *matches([*filter(self._can_fit_a_fall, self.out)], fall, self.level),
-            *joint_matches(self.out, fall),
-        ]
+        singles = matches([*filter(self._can_fit_a_fall, self.out)], fall, self.level)
+        fitting = [*singles, *joint_matches(self.out, fall)]
         best = min(fitting, key=lambda one: one.error, default=None)
         rival = min(matches(self.taken, fall, self.level), key=lambda one: one.error, default=None)
         at_once = best is not None and all(one in leaving for one in best.amounts)
         if rival and at_once and not self._may_be_claimed(rival.amounts[0], at):
             rival = None
-        if best and not (rival and rival.error <= best.error):
-            self._bring_back(best.amounts, fall, at, at_once=at_once)
-            return
-        self.stranger_at = at
-        if rival:
-            contested = [one for match in fitting for one in match.amounts]
-            self.taken = less(self.taken, rival.amounts)
-            self._change_out(contested.__contains__, lambda one: one.in_place_of(rival.amounts[0], at))
+        if rival and (best is None or rival.error <= best.error):
+            self.taken, self.stranger_at, gone = less(self.taken, rival.amounts), at, rival.amounts
+        else:
+            self.stranger_at, gone = (self.stranger_at, best.amounts) if best else (at, ())
+        # Whatever else the fall may have been is now awaited in place of what it is taken for.
+        others = [one for match in fitting for one in match.amounts if not at_once or _is_expected(one, at)]
+        self.out = in_place_of(gone, self.out, less(tuple(others), gone).__contains__, at)
+        self.taken = in_place_of(
+            gone, self.taken, self._held_unlisted(fall - sum(one.likely_size for one in leaving)).__contains__, at
+        )
+        if best and gone is best.amounts:
+            self._bring_back(gone, fall, at, at_once=at_once)
+
+    def _held_unlisted(self, size: int) -> list[Amount]:
+        """The rises that running stages may hold outside the list, if they add up to that size."""
+        starts = [one.base.at for one in self.members.values() if one.holds_unlisted]
+        rises = [one for one in self.taken if starts and one.before.at >= min(starts)]
+        return rises if sum(one.likely_size for one in rises) >= size - TOLERANCE else []
 
     def _may_be_claimed(self, rise: Amount, at: float) -> bool:
-        """A rise may be from a process that ended unseen, until each stage has looked at its processes again."""
-        is_recent = at - rise.at < RECENT_SECONDS
-        return is_recent and any(one.last.at <= rise.before.at for one in self.members.values())
+        """A rise may be from a process that has ended, until each stage has looked at its processes again."""
+        return at - rise.at < _CLAIM_SECONDS and any(one.last.at < rise.at for one in self.members.values())
 
     def _can_fit_a_fall(self, amount: Amount) -> bool:
         """An unknown size is taken to be the level's rise, unless other stages may have a part in that."""
@@ -186,7 +191,8 @@ class Book(msgspec.Struct):
 
     # ---- What only the stage knows ----
 
-    def _take_note(self, note: Note, at: float) -> None:
+    def _take_note(self, note: Note, at: float, *, has_looked: bool) -> None:
+        """Unless the stage `has_looked` at its processes since the reading, its marks stay where they were."""
         now = Mark(self.changed_at, self.level)
         member = self.members.get(note.stage) or Member(at, now, now)
         self.out, self.taken = (
@@ -201,8 +207,8 @@ class Book(msgspec.Struct):
         is_unseen = note.unseen_end or (note.unlisted_end and note.unlisted_end.counted is None)
         member = Member(
             seen_at=at if is_unseen or at - member.seen_at >= _HEARTBEAT_SECONDS else member.seen_at,
-            last=now,
-            base=member.base if note.holds_unlisted else now,
+            last=now if has_looked else member.last,
+            base=now if has_looked and not note.holds_unlisted else member.base,
             unseen_end_at=at if is_unseen else member.unseen_end_at,
             holds_unlisted=note.holds_unlisted,
         )
@@ -214,20 +220,30 @@ class Book(msgspec.Struct):
             size, before = sum(one.likely_size for one in rises), rises[0].before
             self.taken = less(self.taken, rises)
             whole = Amount(size, before, before.level + size, at, part_of=sum(one.part_of for one in rises))
-            self.out = (*self.out, functools.reduce(lambda one, rise: one.in_place_of(rise, at), rises, whole))
+            self.out = (*self.out, *in_place_of(rises, (whole,), bool, at))
         self._change_out(
             lambda one: one.before.at >= since or one.at > since, lambda one: one.awaited_by(note.stage, note.title)
         )
 
     def _take_unlisted_end(self, note: Note, end: UnlistedEnd, member: Member, at: float) -> None:
-        base, top = member.base, self.level if end.is_ahead else max(self.level, member.last.level)
+        base, last = member.base, member.last
         has_moved = self.stranger_at is not None and self.stranger_at > base.at
         if end.counted is None and (not has_moved or (near(self.level, base.level) and not end.had_context)):
             return
         rises = [one for one in self.taken if one.before.at >= base.at]
-        if amount := unlisted.amount_at(end, base, top, rises, at):
+        if end.counted == 0:
+            others = sum(one.likely_size for one in self.out if base.at <= one.before.at < last.at)
+            amount = unlisted.managed_amount(end, base.level + others, last, rises, at)
+        else:
+            amount = unlisted.amount_at(
+                end, base, self.level if end.is_ahead else max(self.level, last.level), rises, at
+            )
+        if amount:
             holders = 1 + sum(one.holds_unlisted for one in self.members.values() if one is not member)
             self.taken = less(self.taken, rises) + unlisted.strangers_part(rises, amount, base, holders)
+            # If a fall that was put down to others may have been this amount, they now wait for it too.
+            if awaited := [one for one in rises if (one.stages or one.entries) and not end.is_ahead]:
+                (amount,) = in_place_of(awaited, (replace(amount, before=base),), bool, at)
             self.out = (*self.out, amount := amount.awaited_by(note.stage, note.title))
             if self._can_fit_a_fall(amount) and self._has_returned(amount):  # it came back as its process ended
                 self._bring_back_from(amount, at)
@@ -240,7 +256,7 @@ class Book(msgspec.Struct):
     def _settle_by_level(self, at: float) -> None:
         if near(self.level, 0):
             self.out = ()
-        elif at - self.moved_at >= STAY_SECONDS and (returned := [*filter(self._has_returned, self.out)]):
+        elif at - self.still.at >= STAY_SECONDS and (returned := [*filter(self._has_returned, self.out)]):
             self._bring_back_from(min(returned, key=lambda one: one.before.at), at)
 
     def _bring_back_from(self, first: Amount, at: float) -> None:
@@ -249,10 +265,12 @@ class Book(msgspec.Struct):
         self._bring_back([one for one in self.out if one.before.at >= first.before.at], first.likely_size, at)
 
     def _forget(self, at: float) -> None:
-        for stage in [name for name, one in self.members.items() if at - one.seen_at > MEMORY_SECONDS]:
-            book = self.without(stage, at)
-            self.members, self.out = book.members, book.out
-        old = [one for one in self.out if not one.stages and at - one.at > MEMORY_SECONDS]
+        self.members = {name: one for name, one in self.members.items() if at - one.seen_at <= MEMORY_SECONDS}
+        self._change_out(
+            lambda one: not one.stages <= self.members.keys(),
+            lambda one: replace(one, stages=one.stages.intersection(self.members)),
+        )
+        old = [one for one in self.out if not _is_expected(one, at) and at - one.came > MEMORY_SECONDS]
         taken = (*old, *self.taken)
         self.out = less(self.out, old)
         fitting = (one if one.likely_size <= self.level else replace(one, size=self.level) for one in taken)

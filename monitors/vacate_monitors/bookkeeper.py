@@ -1,7 +1,7 @@
 """Enter one stage's samples in the book that it shares with the other stages on a GPU.
 
-The stage keeps a copy of the book as it last saw it. If the shared book is lost, damaged, cannot be written or has
-forgotten the stage, the stage goes on with that copy, and joins again once it waits for nothing there.
+The stage keeps a copy of the book as it last saw it, and puts that back if the shared book is lost or damaged. If the
+shared book cannot be written or lacks the stage, the stage goes on with its copy until it waits for nothing there.
 """
 
 import contextlib
@@ -25,6 +25,9 @@ class SharedBook(Protocol):
 
     def read(self) -> Book | None:
         """None if there is no sound book."""
+
+    def has_other_users(self) -> bool:
+        """Whether other stages may be on the GPU, by some other source than the book."""
 
     def replace(self, book: Book) -> bool:
         """False if another stage has replaced what `read` last gave."""
@@ -55,6 +58,7 @@ class Bookkeeper:
                 if is_same or self.shared.replace(book):
                     self.book, self.is_apart, self.position = book, False, 2 * self.shared.page_number + is_same
                     return sample
+        note = note._replace(is_partial=bool(self.shared and self.shared.has_other_users()))
         self.book, self.is_apart = own.after(sample := replace(sample, again=None), note), True
         return sample
 
@@ -65,11 +69,15 @@ class Bookkeeper:
             return stored
         if stage not in self.book.members:  # this is its first sample
             return stored or self.book
-        own = self.book.after(sample, note)
-        if own.awaited_by(stage) or own.may_hide(stage):
-            return None
         own = self.book.copy_for(stage)
-        return replace(stored, members=stored.members | own.members) if stored else own
+        if stored is None:
+            return own
+        later = self.book.after(sample, note._replace(is_partial=True))
+        return (
+            None
+            if later.awaited_by(stage) or later.may_hide(stage)
+            else replace(stored, members=stored.members | own.members)
+        )
 
     def leave(self, at: float) -> None:
         """Take the stage out of the shared book, once it has its verdict. Its own copy stays as it is."""

@@ -28,8 +28,15 @@ def amount_at(end: UnlistedEnd, base: Mark, top: int, rises: list[Amount], at: f
     rise = top - base.level
     most = end.counted if near(rise, end.counted) else max(rise, sum(one.likely_size for one in rises))
     size = end.counted + max(0, min(end.managed, most - end.counted))
-    level = min(base.level, top - end.counted) if end.counted else max(base.level, top - size)
-    return Amount(size, Mark(base.at, level), top, at, is_doubtful=size != end.counted) if size > TOLERANCE else None
+    before = Mark(base.at, min(base.level, top - end.counted))
+    return Amount(size, before, top, at, is_doubtful=size != end.counted) if size > TOLERANCE else None
+
+
+def managed_amount(end: UnlistedEnd, floor: int, last: Mark, rises: list[Amount], at: float) -> Amount | None:
+    """For a stage that had only managed memory there. Without that, its `last` look would have shown the `floor`."""
+    size = min(end.managed, max(last.level - floor, sum(one.likely_size for one in rises)))
+    before = Mark(last.at, max(floor, last.level - size))
+    return Amount(size, before, last.level, at, is_doubtful=True) if size > TOLERANCE else None
 
 
 def strangers_part(rises: list[Amount], amount: Amount, base: Mark, holders: int) -> tuple[Amount, ...]:

@@ -90,7 +90,7 @@ def _weigh_what_is_out(account: Account, book: Book, awaited: list[Amount]) -> _
         doubt = f"the use of {label} is back at baseline, but has not yet stayed there"
     elif remains <= TOLERANCE:
         doubt = f"the use of {label} has not fallen by what the stage held since its processes ended"
-    elif not all(one.is_doubtful for one in awaited):
+    elif not (all(one.is_doubtful for one in awaited) or any(one.holds_unlisted for one in book.members.values())):
         return Verdict.HELD, f"{label} has not got back {format_size(remains)} that the stage's processes held", remains
     else:
         other = f"that of {names}" if (names := _others(account, awaited)) else "another program's"

@@ -21,13 +21,15 @@ class Gpu:
     """Stage N has one process, whose PID and entry are N. An unlisted stranger holds 4,000 MiB."""
 
     def __init__(self):
+        self.managed = {}
         self.rules, self.now, self.level, self.listed, self.dying = Replay(), 0.0, 4000, {}, set()
 
     def read(self, stage, seconds=0.01, **more):
         self.now += seconds
         entries = {pid: size * MiB for pid, size in self.listed.items()}
         own = {stage: stage} if stage in entries else {}
-        about = {"ours": own, "processes": dict.fromkeys(own, CudaUse(context=True)), "ending": stage in self.dying}
+        use = CudaUse(context=True, managed=self.managed.get(stage, 0) * MiB)
+        about = {"ours": own, "processes": dict.fromkeys(own, use), "ending": stage in self.dying}
         self.dying.discard(stage)
         sample = Sample(self.now, self.level * MiB + sum(entries.values()), entries, **about, **more)
         return self.rules.add(stage, sample)
@@ -201,6 +203,57 @@ def test_an_entry_that_shrinks_before_the_total_does_is_out_in_full(gpu):
     gpu.end(1)
     gpu.level -= 400
     assert gpu.read(1).held == 600 * MiB
+
+
+def start_managed(gpu, stage, size):
+    gpu.read(stage)
+    gpu.managed[stage], gpu.listed[stage], gpu.level = size, 300, gpu.level + size
+    gpu.read(stage)
+
+
+@pytest.mark.parametrize("reader", [1, 2])
+@pytest.mark.parametrize("leak", [1324, 700])
+def test_the_end_of_a_stage_with_managed_memory_does_not_release_a_sibling_that_leaks(gpu, leak, reader):
+    start_managed(gpu, 1, 1024)
+    gpu.lag(2, leak)
+    gpu.read(1)
+    gpu.end(1)
+    gpu.level -= 1324
+    gpu.read(reader)
+    assert gpu.read(1).clear == (leak == 700) and not (gpu.read(2).clear or gpu.read(2, seconds=5).clear)
+
+
+@pytest.mark.parametrize("third", [2000, 2500])
+def test_two_releases_in_one_reading_count_unless_their_sum_is_a_third_stages_size(gpu, third):
+    for stage, size in enumerate([1200, 800, third], 1):
+        gpu.lag(stage, size)
+    gpu.level -= 2000
+    assert [gpu.read(stage).clear for stage in (1, 2, 3)] == [third != 2000, third != 2000, False]
+
+
+def test_a_suspended_sibling_delays_a_verdict_by_two_seconds_at_most(gpu):
+    gpu.read(1)
+    gpu.start(2, 1000)
+    gpu.level += 2000
+    gpu.read(2)
+    gpu.end(2)
+    gpu.level -= 1000
+    assert not gpu.read(2).clear and gpu.read(2, seconds=2).clear
+
+
+def test_a_level_that_jitters_by_a_few_mib_counts_as_staying(gpu):
+    gpu.lag(1, 1000)
+    for change in (-500, -500, 2, -2):
+        gpu.level += change
+        judgement = gpu.read(1, seconds=1)
+    assert judgement.clear
+
+
+def test_a_second_reading_hides_no_rise_of_a_process_that_ends_unseen(gpu):
+    gpu.read(1)
+    gpu.read(1, again=Sample(gpu.now + 0.015, 5000 * MiB, {}))
+    gpu.level += 1000
+    assert not (gpu.read(1, unseen=True).clear or gpu.read(1, seconds=30).clear)
 
 
 def join(first):

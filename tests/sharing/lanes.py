@@ -1,8 +1,8 @@
 """Lanes of short stages, mostly of one size, judged by the simulator's ledger: lanes.py COUNT [VIEW]...
 
-In a third of the stages the worker returns, in a third it is killed, and in a third a child uses the GPU. COUNT stages
-run with a lag of 30 ms, and fewer with longer lags. All of that is done on an idle GPU, and again beside an unlisted
-stranger that keeps still.
+In a quarter of the stages each, the worker returns, is killed, has a child use the GPU, or uses managed memory.
+COUNT stages run with a lag of 30 ms, and fewer with longer lags. All of that is done on an idle GPU, and again beside
+an unlisted stranger that keeps still.
 """
 
 import collections
@@ -33,7 +33,7 @@ def work(how, seconds, size, pid_file):
     if how == "has a child" and (child := os.fork()):
         return os.waitpid(child, 0)
     Path(pid_file).write_text(str(os.getpid()))
-    hold(size)
+    simgpu.allocate_managed(size) if how == "is managed" else hold(size)
     time.sleep(seconds)
     if how == "has a child":
         os._exit(0)
@@ -42,7 +42,7 @@ def work(how, seconds, size, pid_file):
 
 def one_stage(rig, folder, seed):
     chance, pid_file = random.Random(seed), Path(folder, f"pid-{seed}")
-    arguments = chance.choice(["returns", "is killed", "has a child"]), chance.uniform(0, 0.1)
+    arguments = chance.choice(["returns", "is killed", "has a child", "is managed"]), chance.uniform(0, 0.1)
     arguments += chance.choice(["1GiB", "1GiB", "1GiB", "512MiB"]), pid_file
     try:
         report = vacate.stage(work, gpu_memory="2GiB", release_timeout=20).with_report(*arguments).report

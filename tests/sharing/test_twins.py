@@ -197,3 +197,27 @@ def test_a_damaged_or_locked_book_is_no_evidence_and_stops_no_stage(gpu, strange
         assert "waiting up to" in program.stderr.readline() and ("first", "verifying") in leases()
         give_back(gpu, pid)
         assert program.wait(60) == 0
+
+
+def test_twins_that_can_share_no_book_are_released_only_when_all_their_memory_is_back(gpu, tmp_path):
+    (tmp_path / "runtime").mkdir()
+    (tmp_path / "runtime/books").touch()
+    gpu.set(release_lag_ms=100)
+    assert lanes.run(gpu, tmp_path, 60) == {"right": 60}
+
+
+def test_a_stage_that_waits_puts_a_deleted_book_back_for_its_twin(gpu, gate, stranger, caller, samples, tmp_path):
+    stranger("3GiB", listed=False)
+    gpu.set(leak_bytes="all")
+    _, twin, twins_gate = caller("first")
+    twins_gate.open()
+    wait_until_verifying("first")
+    (tmp_path / "runtime/books").rename(tmp_path / "gone")
+    wait_for(lambda: list(tmp_path.glob("runtime/books/*/*.json")))
+    call, pid = in_background(vacate.stage(hold, **SHARED), "1GiB", gate), gate.news()
+    samples.wait_for_two_more()
+    with between_two_readings(gpu):
+        give_back(gpu, twin)
+        kill(pid)
+        wait_for(lambda: not alive(pid))
+    assert call.exception(60).report.verdict == "unverified"

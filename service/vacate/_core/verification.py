@@ -7,6 +7,7 @@ from typing import Protocol
 
 from vacate_monitors import processes, verdict
 from vacate_monitors.baseline import DeviceBaseline
+from vacate_monitors.book import RECENT_SECONDS
 from vacate_monitors.drivers import Driver
 from vacate_monitors.verdict import Judgement, Verdict
 from vacate_monitors.watch import DeviceWatch
@@ -60,7 +61,8 @@ def tell_others(lease: Lease | None, watches: Sequence[DeviceWatch], judgement: 
     """
     if lease:
         lease.update(watches, verifying=True)
-        if judgement.verdict is Verdict.UNVERIFIED and waited > _BEFORE_STOPPING_NEWCOMERS_SECONDS:
+        is_moving = any(time.monotonic() - watch.book.still.at < RECENT_SECONDS for watch in watches)
+        if is_moving and judgement.verdict is Verdict.UNVERIFIED and waited > _BEFORE_STOPPING_NEWCOMERS_SECONDS:
             lease.stop_newcomers()
 
 
@@ -88,7 +90,7 @@ class Verification:
     def restore(cls, driver: Driver, stored: Iterable[DeviceBaseline], siblings: Siblings | None) -> "Verification":
         """Go on from stored baselines. Those from before the machine's last restart are left out."""
         here = (one for one in stored if one.boot == processes.boot_id())
-        return cls([DeviceWatch.restore(driver, one, BookFiles(one.uuid)) for one in here], siblings)
+        return cls([DeviceWatch.restore(driver, one, BookFiles(one.uuid, siblings)) for one in here], siblings)
 
     def close(self) -> None:
         """Take the stage out of its devices' books, once it has its verdict."""

@@ -7,6 +7,8 @@ A writer stores a new page and renames the head. If another writer was first, th
 import contextlib
 import os
 import re
+import shutil
+import time
 import zlib
 from typing import Literal
 
@@ -17,11 +19,13 @@ from vacate_monitors.book import Book
 
 from .._errors import WorkspaceError
 from . import runtime
+from .lease import Siblings
 
 _NO_PAGE = f"{0:012d}"
 _FILE = re.compile(r"(\d{12}(?:-\w+-\w+)?)\.(head|json)")  # the page's number, a random part and a checksum
 _LARGEST_PAGE = 1 << 20
 _TRIES = 50
+_UNUSED_SECONDS = 24 * 3600
 
 
 class _Page(msgspec.Struct):
@@ -33,7 +37,8 @@ class _Page(msgspec.Struct):
 class BookFiles:
     """One reader's handle on a book. Each PID namespace has its own, since the driver shows it a list of its own."""
 
-    def __init__(self, uuid: str) -> None:
+    def __init__(self, uuid: str, siblings: Siblings | None = None) -> None:
+        self._uuid, self._siblings = uuid, siblings
         self._books, self._name = runtime.folder() / "books", f"{uuid}-{processes.pid_namespace()}"
         self._folder = f"{self._books}/{self._name}"
         self._page: str | None = None
@@ -51,6 +56,9 @@ class BookFiles:
             if page := self._find_latest():
                 self._page, self._book = page, self._load(page)
         raise BlockingIOError("the book changes faster than it can be read")
+
+    def has_other_users(self) -> bool:
+        return self._siblings is not None and self._siblings.on([self._uuid]) != []
 
     def replace(self, book: Book) -> bool:
         """Put this in place of what `read` last gave. False if another has replaced that meanwhile."""
@@ -83,12 +91,20 @@ class BookFiles:
             except WorkspaceError as error:
                 raise OSError(error) from error
             (folder / f"{_NO_PAGE}.head").touch()
+            self._remove_unused_books()
             return None
         for one in files:
             if one[1] != page and one[1][: len(_NO_PAGE)] <= page[: len(_NO_PAGE)]:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self._folder}/{one[0]}")
         return page
+
+    def _remove_unused_books(self) -> None:
+        """Each container that shares the runtime folder leaves one."""
+        for folder in self._books.iterdir():
+            with contextlib.suppress(OSError):
+                if time.time() - folder.lstat().st_mtime > _UNUSED_SECONDS:
+                    shutil.rmtree(folder)
 
     def _load(self, page: str) -> Book | None:
         with contextlib.suppress(OSError, msgspec.DecodeError):

@@ -103,5 +103,5 @@ def _with_book(stored: Json) -> Any:
     last = Mark(2, level if unsized.get("awaits_fall") else max(level, base + 2 * TOLERANCE))
     entries = {entry: size for entry, size in account.entries.sizes.items() if size}
     member = Member(0, last, start if account.unsized.pids or account.mapped else Mark(2, level))
-    book = Book(entries, level, 2, 2, 2, out, taken, {stage: member})
+    book = Book(entries, level, 2, Mark(2, level), 2, out, taken, {stage: member})
     return msgspec.to_builtins(DeviceBaseline(3, stored["uuid"], stored["boot"], account, book, stored["ended"]))

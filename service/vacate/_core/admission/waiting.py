@@ -11,7 +11,7 @@ from ..._errors import DeviceError, StageCancelledError, StageTimeoutError
 from ..._events import Notice, log
 from ..._leases import history, runtime
 from ..._leases.eviction import EvictionFiles
-from ..._leases.lease import Lease
+from ..._leases.lease import Lease, Siblings
 from ..._leases.records import LeaseRecord
 from ..._leases.table import UnknownError
 from ..._options import Options
@@ -105,7 +105,10 @@ class _Abandoned:
             if (record.alive and record.dead_for < patience) or not self._lease.record.wanted.keys() & record.devices:
                 continue
             if record.id not in self._found:
-                self._found[record.id] = time.monotonic(), Verification.restore(self._driver, record.baselines, None)
+                self._found[record.id] = (
+                    time.monotonic(),
+                    Verification.restore(self._driver, record.baselines, Siblings(record.id, record.parent)),
+                )
             since, verification = self._found[record.id]
             judgement = await_release(verification, timeout=0)
             if not (judgement.clear or judgement.final):

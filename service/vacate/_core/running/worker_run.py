@@ -426,7 +426,9 @@ def _take_baselines(spec: StageSpec, place: Placement, context: RunContext) -> t
     context.cancel.check()
     try:
         return place, [
-            DeviceWatch.begin(context.driver, one, encodable(spec.who), BookFiles(one.memory_id), context.recorder)
+            DeviceWatch.begin(
+                context.driver, one, encodable(spec.who), BookFiles(one.memory_id, place.siblings), context.recorder
+            )
             for one in place.devices
         ]
     except UnreadableError as error:
