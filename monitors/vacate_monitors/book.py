@@ -48,6 +48,7 @@ class Member(msgspec.Struct, frozen=True):
     base: Mark  # at its last sample in which it held nothing outside the list
     unseen_end_at: float | None = None
     holds_unlisted: bool = False
+    is_partial: bool = False  # as in its last note
 
 
 class Book(msgspec.Struct):
@@ -59,12 +60,14 @@ class Book(msgspec.Struct):
     out: tuple[Amount, ...] = ()
     taken: tuple[Amount, ...] = ()  # by unlisted strangers
     members: dict[str, Member] = {}
+    rest: int = 0  # the level when nothing was last out, and no stage may have had a part in it
 
     @classmethod
     def open(cls, sample: Sample) -> "Book":
         level = sample.level or 0
         strangers = Amount(level, Mark(sample.at - 1, 0), level, sample.at - RECENT_SECONDS)
-        return cls(sample.sizes, level, sample.at, Mark(sample.at, level), taken=(strangers,) * (level > TOLERANCE))
+        taken = (strangers,) * (level > TOLERANCE)
+        return cls(sample.sizes, level, sample.at, Mark(sample.at, level), taken=taken, rest=level)
 
     def after(self, sample: Sample, note: Note) -> "Book":
         """The book once a good reading, later than all that it has, is entered. Often that is an equal book."""
@@ -87,8 +90,9 @@ class Book(msgspec.Struct):
         member = self.members.get(stage)
         if not member or (end := member.unseen_end_at) is None or member.seen_at > end + RECENT_SECONDS:
             return []
-        unclaimed = (one for one in self.taken if self._may_be_claimed(one, member.seen_at))
-        return [one for one in (*self.out, *unclaimed) if one.before.at < end and _is_expected(one, end)]
+        earlier = (one for one in self.taken if one.before.at < end)
+        unclaimed = (one for one in earlier if member.is_partial or self._may_be_claimed(one, member.seen_at))
+        return [*(one for one in self.out if one.before.at < end and _is_expected(one, end)), *unclaimed]
 
     def without(self, stage: str, at: float) -> "Book":
         """The book once the stage has its verdict. What it has given up on is no longer expected at any moment."""
@@ -147,7 +151,10 @@ class Book(msgspec.Struct):
         else:
             self.stranger_at, gone = (self.stranger_at, best.amounts) if best else (at, ())
         # Whatever else the fall may have been is now awaited in place of what it is taken for.
-        others = [one for match in fitting for one in match.amounts if not at_once or _is_expected(one, at)]
+        smaller = [one for one in less(self.out, gone) if one.likely_size < fall]
+        may_add_up = len(gone) > 1 or sum(one.likely_size for one in smaller) >= fall - TOLERANCE * len(smaller)
+        others = [*(one for match in fitting for one in match.amounts), *(smaller if may_add_up else ())]
+        others = [one for one in others if not at_once or _is_expected(one, at)]
         self.out = in_place_of(gone, self.out, less(tuple(others), gone).__contains__, at)
         self.taken = in_place_of(
             gone, self.taken, self._held_unlisted(fall - sum(one.likely_size for one in leaving)).__contains__, at
@@ -204,13 +211,15 @@ class Book(msgspec.Struct):
             self._take_unseen_end(note, since.at, at)
         if note.unlisted_end:
             self._take_unlisted_end(note, note.unlisted_end, member, at)
-        is_unseen = note.unseen_end or (note.unlisted_end and note.unlisted_end.counted is None)
+        end = note.unlisted_end
+        is_unseen = note.unseen_end or (end is not None and (end.counted is None or end.managed > 0))
         member = Member(
             seen_at=at if is_unseen or at - member.seen_at >= _HEARTBEAT_SECONDS else member.seen_at,
             last=now if has_looked else member.last,
             base=now if has_looked and not note.holds_unlisted else member.base,
             unseen_end_at=at if is_unseen else member.unseen_end_at,
             holds_unlisted=note.holds_unlisted,
+            is_partial=note.is_partial,
         )
         self.members = self.members | {note.stage: member}
 
@@ -231,7 +240,9 @@ class Book(msgspec.Struct):
         if end.counted is None and (not has_moved or (near(self.level, base.level) and not end.had_context)):
             return
         rises = [one for one in self.taken if one.before.at >= base.at]
-        if end.counted == 0:
+        if end.counted == 0 and len(self.members) > 1:
+            amount = unlisted.managed_beside_siblings(end, base, last, at)
+        elif end.counted == 0:
             others = sum(one.likely_size for one in self.out if base.at <= one.before.at < last.at)
             amount = unlisted.managed_amount(end, base.level + others, last, rises, at)
         else:
@@ -245,7 +256,7 @@ class Book(msgspec.Struct):
             if awaited := [one for one in rises if (one.stages or one.entries) and not end.is_ahead]:
                 (amount,) = in_place_of(awaited, (replace(amount, before=base),), bool, at)
             self.out = (*self.out, amount := amount.awaited_by(note.stage, note.title))
-            if self._can_fit_a_fall(amount) and self._has_returned(amount):  # it came back as its process ended
+            if len(self.members) <= 1 and self._has_returned(amount):  # it came back as its process ended
                 self._bring_back_from(amount, at)
 
     # ---- Rule 3 ----
@@ -254,10 +265,14 @@ class Book(msgspec.Struct):
         return near(self.level, amount.before.level) and self.level < amount.top - TOLERANCE
 
     def _settle_by_level(self, at: float) -> None:
-        if near(self.level, 0):
+        has_stayed = at - self.still.at >= STAY_SECONDS
+        has_fallen = all(self.level < one.top - TOLERANCE for one in self.out)
+        if near(self.level, 0) or (has_stayed and has_fallen and near(self.level, self.rest)):
             self.out = ()
-        elif at - self.still.at >= STAY_SECONDS and (returned := [*filter(self._has_returned, self.out)]):
+        elif has_stayed and (returned := [*filter(self._has_returned, self.out)]):
             self._bring_back_from(min(returned, key=lambda one: one.before.at), at)
+        may_be_ours = any(one.holds_unlisted or one.last.at < self.changed_at for one in self.members.values())
+        self.rest = self.rest if self.out or may_be_ours else self.level
 
     def _bring_back_from(self, first: Amount, at: float) -> None:
         """The level is where it was before this amount, so all that came later has gone too."""

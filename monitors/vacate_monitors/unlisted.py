@@ -39,6 +39,13 @@ def managed_amount(end: UnlistedEnd, floor: int, last: Mark, rises: list[Amount]
     return Amount(size, before, last.level, at, is_doubtful=True) if size > TOLERANCE else None
 
 
+def managed_beside_siblings(end: UnlistedEnd, base: Mark, last: Mark, at: float) -> Amount | None:
+    """Their memory moves the level too, so the stage's is taken to be all that its mappings allowed for."""
+    size = min(end.managed, last.level)
+    has_risen = last.level > base.level + TOLERANCE
+    return Amount(size, base, last.level, at, is_doubtful=True, part_of=size) if has_risen else None
+
+
 def strangers_part(rises: list[Amount], amount: Amount, base: Mark, holders: int) -> tuple[Amount, ...]:
     """What remains of the rises beside this amount. So many stages may hold as much, and each tells of its own end."""
     if (size := amount.size) is None or near(amount.top - base.level, size):

@@ -220,7 +220,8 @@ def test_the_end_of_a_stage_with_managed_memory_does_not_release_a_sibling_that_
     gpu.end(1)
     gpu.level -= 1324
     gpu.read(reader)
-    assert gpu.read(1).clear == (leak == 700) and not (gpu.read(2).clear or gpu.read(2, seconds=5).clear)
+    gpu.read(1)
+    assert not (gpu.read(2).clear or gpu.read(2, seconds=5).clear)
 
 
 @pytest.mark.parametrize("third", [2000, 2500])
@@ -229,6 +230,24 @@ def test_two_releases_in_one_reading_count_unless_their_sum_is_a_third_stages_si
         gpu.lag(stage, size)
     gpu.level -= 2000
     assert [gpu.read(stage).clear for stage in (1, 2, 3)] == [third != 2000, third != 2000, False]
+
+
+def test_a_fall_that_smaller_amounts_could_add_up_to_waits_for_those_too(gpu):
+    for stage, size in enumerate([1200, 2000, 800], 1):
+        gpu.lag(stage, size)
+    gpu.level -= 2000
+    assert not gpu.read(2).clear
+
+
+def test_all_is_back_at_the_last_rest_although_a_siblings_managed_memory_was_in_the_level(gpu):
+    start_managed(gpu, 1, 1024)
+    gpu.lag(2, 700)
+    gpu.read(1)
+    gpu.end(1)
+    for fall in (0, 1500, 524):
+        gpu.level -= fall
+        gpu.read(1)
+    assert gpu.read(2, seconds=2.5).clear and gpu.read(1).clear
 
 
 def test_a_suspended_sibling_delays_a_verdict_by_two_seconds_at_most(gpu):

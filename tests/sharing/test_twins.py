@@ -191,9 +191,9 @@ def test_a_damaged_or_locked_book_is_no_evidence_and_stops_no_stage(gpu, strange
         with table_locked():
             suspend(program.pid)
         spoil(tmp_path / "runtime/books", how, undo)
-        assert vacate.stage(hold, **SHARED).with_report("2GiB").report.verdict == "released"
+        assert vacate.stage(hold, gpu_memory="4GiB").with_report("2GiB").report.verdict == "released"
         kill(program.pid, signal.SIGCONT)
-        assert vacate.stage(hold, **SHARED).with_report("512MiB").report.verdict == "released"
+        assert vacate.stage(hold, gpu_memory="4GiB").with_report("512MiB").report.verdict == "released"
         assert "waiting up to" in program.stderr.readline() and ("first", "verifying") in leases()
         give_back(gpu, pid)
         assert program.wait(60) == 0

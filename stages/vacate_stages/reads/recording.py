@@ -86,7 +86,7 @@ class Noter:
         return any(path.startswith(start) for path in self._written)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in self._handlers and not getattr(self._busy, "now", False):
+        if event in self._handlers and not getattr(self._busy, "now", False) and not _is_our_thread():
             with self._not_listening(), contextlib.suppress(OSError, TypeError, ValueError):  # the call itself says so
                 self._handlers[event](sys._getframe().f_back, *arguments)
 
@@ -204,6 +204,11 @@ def install_in_child() -> None:
     """For a process that a watched stage has started, be it the worker of a nested stage."""
     if told := os.environ.get(VARIABLE):
         atexit.register(Noter(Watching(*json.loads(told)), None).end_job)
+
+
+def _is_our_thread() -> bool:
+    """Whether this thread only watches a nested stage, or keeps its lease alive."""
+    return threading.current_thread().name in ("vacate-monitor", "vacate-upkeep")
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
