@@ -19,7 +19,7 @@ import pyarrow.csv
 import pytest
 
 import vacate
-from support import cli, hold, note, notes, python, wait_for, write
+from support import cli, hold, in_background, note, notes, python, wait_for, write
 
 NAME = "in"  # so that no path is spelled out whole
 PYTHON = sys.executable
@@ -321,11 +321,11 @@ def test_a_checkpoint_depends_on_what_was_read_before_it(later, expected):
     assert resumed(node)[1] == "c" and not os.listdir(".vacate/checkpoints")
 
 
-def test_the_book_that_a_nested_stages_monitor_reads_is_no_input(gpu):
-    def inner():
-        hold("1GiB")
-        books = Path(os.environ["VACATE_RUNTIME_DIR"], "books")
-        wait_for(lambda: any(int(page.name[:12]) > 8 for page in books.glob("*/*.head")), "both monitors to write")
-
-    node = vacate.stage(lambda: vacate.stage(inner)()).bind()
-    assert [vacate.run(node, resume=True).report.status for _ in range(2)] == ["succeeded", "reused"]
+def test_the_book_that_a_nested_stages_monitor_reads_is_no_input(gpu, gate, tmp_path):
+    node = vacate.stage(lambda: vacate.stage(hold)("1GiB", gate)).bind()
+    first = in_background(vacate.run, node)
+    gate.news()
+    heads = "runtime/books/*/*.head"
+    wait_for(lambda: any(int(head.name[:12]) > 10 for head in tmp_path.glob(heads)), "both monitors to write")
+    gate.open()
+    assert first.result() and vacate.run(node, resume=True).report.status == "reused"
