@@ -7,10 +7,12 @@ import functools
 import inspect
 import os
 import shutil
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
+from vacate_stages import users_code
 from vacate_stages.messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Inherited
 from vacate_stages.process import jobs
 from vacate_stages.reach import vars_of
@@ -151,6 +153,7 @@ def stage(**options: Unpack[StageOptions]) -> _Decorator: ...
 def stage(function: Any = ..., /, **options: Unpack[StageOptions]) -> Any:
     """Make a function a stage: ``@stage``, ``@stage(gpu_memory="4GiB")`` or ``stage(function, ...)``."""
     checked = Options().changed(options)
+    users_code.claim(sys._getframe(1).f_globals.get("__name__"))
     if function is ...:
         return lambda function: stage(function, **options)
     if isinstance(function, Stage):

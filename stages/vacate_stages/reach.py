@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from .preload import libraries
+from . import users_code
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 DYNAMIC = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "import_module", "__import__"})
@@ -61,7 +61,7 @@ def named_parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from _parts_of_function(value)
     elif not issubclass(kind, type):
         yield ".__class__", kind
-    elif libraries.is_users_definition(value):
+    elif users_code.is_users_definition(value):
         yield from ((f".__bases__[{at}]", one) for at, one in enumerate(value.__bases__))
         yield from ((f".{name}", one) for name, one in vars(value).items())
     # A stage, a tf.function or a cached function.
@@ -71,7 +71,7 @@ def named_parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 def _parts_of_function(function: FunctionType) -> Iterator[tuple[str, Any]]:
     yield from ((f" -> its variable {name}", one) for name, one in closure_of(function).items())
-    if libraries.is_users_definition(function):
+    if users_code.is_users_definition(function):
         namespace = function.__globals__
         used = references(function.__code__).globals
         yield from ((f" -> its global {name}", namespace[name]) for name in used if name in namespace)
@@ -163,13 +163,13 @@ class Reached:
         kind = type(value)
         self.names.add(kind.__name__)
         if issubclass(kind, ModuleType):
-            self._owners += [value] * (libraries.is_users(value) and value.__name__ != "__main__")
+            self._owners += [value] * (users_code.is_users(value) and value.__name__ != "__main__")
             return []
         found = parts(value)
         if kind is FunctionType:
-            found += self._through_function(value, found) if libraries.is_users_definition(value) else ()
+            found += self._through_function(value, found) if users_code.is_users_definition(value) else ()
         elif issubclass(kind, type):
-            self._owners += [value] * libraries.is_users_definition(value)
+            self._owners += [value] * users_code.is_users_definition(value)
         elif kind is property:
             found += value.fget, value.fset
         elif kind is functools.cached_property:
@@ -178,7 +178,7 @@ class Reached:
             base: Any = next(one for one in (dict, list, tuple, set, frozenset) if issubclass(kind, one))
             members = dict.values(value) if base is dict else base.__iter__(value)
             found += itertools.islice(members, _SAMPLE if base.__len__(value) > _TABLE else None)
-        if kind is not FunctionType and not issubclass(kind, type) and libraries.is_users_definition(kind):
+        if kind is not FunctionType and not issubclass(kind, type) and users_code.is_users_definition(kind):
             found += vars_of(value).values()
         return [one for one in found if type(one) not in ATOMS]
 
@@ -220,4 +220,4 @@ def _modules_of(level: int, name: str, namespace: dict[str, Any]) -> list[Module
     with contextlib.suppress(ImportError):
         name = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
     candidates = (sys.modules.get(one) for one in (name, name.partition(".")[0]))
-    return [module for module in candidates if module is not None and libraries.is_users(module)]
+    return [module for module in candidates if module is not None and users_code.is_users(module)]

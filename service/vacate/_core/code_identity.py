@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from vacate_stages import reach
-from vacate_stages.preload import libraries
+from vacate_stages import reach, users_code
 
 _LITERALS = (int, float, complex, str, bytes, type(None))
 
@@ -29,7 +28,7 @@ def _label(value: Any) -> str:
     kind = type(value)
     if not issubclass(kind, FunctionType | type):
         return getattr(value, "__qualname__", "") if kind.__module__ == "builtins" and kind is not MethodType else ""
-    if not libraries.is_users_definition(value):
+    if not users_code.is_users_definition(value):
         return f"{value.__module__}.{value.__qualname__}"
     return f"{value.__qualname__} {_shape(value.__code__)}" if kind is FunctionType else str(value.__qualname__)
 

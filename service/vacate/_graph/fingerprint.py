@@ -19,10 +19,9 @@ from typing import Any
 
 import cloudpickle
 
-from vacate_stages import reach
+from vacate_stages import reach, users_code
 from vacate_stages.frameworks import known
 from vacate_stages.inheritance import generators
-from vacate_stages.preload import libraries
 from vacate_stages.transport.pickling import is_dispatcher, is_importable
 from vacate_stages.transport.values import MOVED_MODULES
 
@@ -130,7 +129,7 @@ class Walker:
             return (kind.__name__, len(value)), list(value)
         if kind is bytearray:
             return ("bytearray", value), []
-        if issubclass(kind, os.PathLike) and not libraries.is_users_definition(kind):
+        if issubclass(kind, os.PathLike) and not users_code.is_users_definition(kind):
             return "path", [os.fsdecode(value)]
         if issubclass(kind, FunctionType | type | ModuleType):
             return self._open_code(value)
@@ -144,7 +143,7 @@ class Walker:
             spec = spec_of(value)
             setup = [spec.options.setup] if spec.options.setup else []
             return "stage", [spec.function, dict(spec.options.env), spec.options.version, *setup]
-        if (wrapped := reach.vars_of(value).get("__wrapped__")) and not libraries.is_users_definition(kind):
+        if (wrapped := reach.vars_of(value).get("__wrapped__")) and not users_code.is_users_definition(kind):
             return "wrapper", [kind, wrapped]  # tf.function, jax.jit, functools.cache
         return ("stateless", []) if isinstance(value, _STATELESS) else _reduced(value)
 
@@ -173,7 +172,7 @@ class CodeWalker(Walker):
         if is_dispatcher(value):
             return "dispatcher", [dict(value.registry)]
         module, name = str(value.__module__), value.__qualname__
-        if not libraries.is_users_definition(value):
+        if not users_code.is_users_definition(value):
             made_by_a_call = isinstance(value, FunctionType) and "<locals>" in name
             parts = [*reach.closure_of(value).values(), value.__defaults__] if made_by_a_call else []
             return (_FIRST_HOMES.get(module, module), name, sources.stamp(module)), parts
@@ -203,7 +202,7 @@ def _bytes_of(labels: list[Any]) -> memoryview:
 
 
 def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:
-    if not libraries.is_users(module):
+    if not users_code.is_users(module):
         return f"{module.__name__} {sources.stamp(module.__name__, names)}"
     if is_importable(module):
         return sources.digest(module.__name__, names)
@@ -226,7 +225,7 @@ def _function_parts(function: FunctionType, covered: set[tuple[str, str]]) -> li
         elif id(value) not in entered:
             entered.add(id(value))
             parts.append(_module_label(value, wanted if is_importable(value) else ()))
-            if libraries.is_users(value):
+            if users_code.is_users(value):
                 todo += [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
                 covered.update((value.__name__, name) for name in attributes)
     for level, name in imports:

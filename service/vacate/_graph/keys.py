@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from vacate_stages.inheritance import module_data, settings
-from vacate_stages.preload.libraries import is_library_path
 from vacate_stages.reach import Reached, vars_of
+from vacate_stages.users_code import is_users_file
 
 from .._nodes import Node, keys_of, whole_of
 from . import inputs, sources
@@ -158,7 +158,7 @@ class Keys:
         name, file = getattr(code, "__qualname__", ""), getattr(getattr(code, "__code__", None), "co_filename", "")
         if "<" in name or getattr(code, "__closure__", None):
             return name, self._code_digest(code)
-        return name, file if os.path.isfile(file) and not is_library_path(file) else ""
+        return name, file if os.path.isfile(file) and is_users_file(file) else ""
 
     def _code_digest(self, code: Any) -> str:
         if id(code) not in self._code:

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vacate_stages.preload import libraries
+from vacate_stages import users_code
 from vacate_stages.reach import DYNAMIC
 
 EVERYTHING = "*"
@@ -69,7 +69,7 @@ def digest(module: str, names: Iterable[str], attributes: Iterable[str] = ()) ->
 def stamp(module: str, names: Iterable[str] = ()) -> str:
     """Changes when an installed package is installed again. `names` may be looked up in the module."""
     top, _, below = module.partition(".")
-    if top in libraries.OURS:
+    if top in users_code.OURS:
         return top + _revisions([below.partition(".")[0]] if below else names)
     spec = None if top in sys.stdlib_module_names else _locate(top)
     if spec is None or not spec.origin or not os.path.isfile(spec.origin):
@@ -115,7 +115,7 @@ def forget_locations() -> None:
 def _locate(module: str) -> importlib.machinery.ModuleSpec | None:
     package, _, _ = module.rpartition(".")
     if not package:
-        spec: importlib.machinery.ModuleSpec | None = libraries.find_spec(module) if module else None
+        spec: importlib.machinery.ModuleSpec | None = users_code.find_spec(module) if module else None
         return spec
     parent = _locate(package)
     if parent is None or not _is_users_source(parent):
@@ -132,7 +132,7 @@ def _locate(module: str) -> importlib.machinery.ModuleSpec | None:
 
 
 def _is_users_source(spec: importlib.machinery.ModuleSpec) -> bool:
-    return not libraries.is_installed(spec.name) and (spec.origin is None or spec.origin.endswith(".py"))
+    return not users_code.is_library(spec.name) and (spec.origin is None or spec.origin.endswith(".py"))
 
 
 def _statements(spec: importlib.machinery.ModuleSpec) -> tuple[_Statement, ...]:
@@ -165,7 +165,7 @@ def _parse(module: str, package: str, path: str, _size: int, _changed: int) -> t
 
 
 def _imports_installed(node: ast.Import | ast.ImportFrom) -> bool:
-    return isinstance(node, ast.Import) and libraries.is_installed(node.names[0].name)
+    return isinstance(node, ast.Import) and users_code.is_library(node.names[0].name)
 
 
 def _rebound_by(node: ast.stmt) -> list[str]:

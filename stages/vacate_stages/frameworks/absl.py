@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from ..preload import libraries
+from .. import users_code
 from .base import Library, Setting
 
 
@@ -17,7 +17,7 @@ def _read(flags: Any) -> dict[str, Any] | None:
     own = {
         flag.name
         for module, defined in known.flags_by_module_dict().items()
-        if module not in sys.modules or libraries.is_users(sys.modules[module])  # a script goes by its path
+        if module not in sys.modules or users_code.is_users(sys.modules[module])  # a script goes by its path
         for flag in defined
     }
     every = (known[name] for name in sorted(known))

@@ -18,6 +18,7 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 
 from vacate_monitors.units import format_size
 
+from .. import users_code
 from ..limits import environment
 from ..preload import libraries
 from ..transport.failures import ReportedError
@@ -41,7 +42,7 @@ def prepare(beam_args: Sequence[str]) -> bool:
             f"has {format_size(share.budget)} of its gpu_memory for each of Beam's {count} processes, which leaves "
             "no room beside a CUDA context. Raise gpu_memory, or use fewer workers",
         )
-    ours = [entry for entry in (*sys.path, *libraries.our_roots()) if not libraries.is_library_path(entry)]
+    ours = [entry for entry in (*sys.path, *libraries.our_roots()) if not users_code.is_pythons_folder(entry)]
     os.environ["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], *map(os.path.abspath, ours)])
     return True
 

@@ -15,9 +15,8 @@ from collections.abc import Collection, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from .. import reach
+from .. import reach, users_code
 from ..frameworks import known
-from ..preload import libraries
 from ..transport.pickle_errors import Nowhere
 from ..transport.pickling import is_importable
 from . import generators
@@ -82,7 +81,7 @@ def _split(path: Path, value: Any, known_plain: Collection[int]) -> Iterator[tup
         if type(value) is contextvars.ContextVar:
             with contextlib.suppress(LookupError):
                 yield path, InContext(value.get()), _is_plain(value.get(), known_plain)
-        elif type(value) is FunctionType and libraries.is_users_definition(value) and id(value) not in seen:
+        elif type(value) is FunctionType and users_code.is_users_definition(value) and id(value) not in seen:
             seen.add(id(value))
             for at, name in enumerate(value.__code__.co_freevars):
                 if name in (closure := reach.closure_of(value)):
@@ -128,14 +127,14 @@ def _is_record(value: Any) -> bool:
     kind: Any = type(value)
     if issubclass(kind, SimpleNamespace | argparse.Namespace | threading.local):
         return True
-    return libraries.is_users_definition(kind) and _is_of_plain_class(kind)
+    return users_code.is_users_definition(kind) and _is_of_plain_class(kind)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_of_plain_class(kind: type) -> bool:
     if hasattr(kind, "__del__"):  # it is a handle, and its copy's end could remove what the caller's stands for
         return False
-    bases = (base for base in kind.__mro__ if not libraries.is_users_definition(base))
+    bases = (base for base in kind.__mro__ if not users_code.is_users_definition(base))
     return all(dataclasses.is_dataclass(base) or base.__module__.partition(".")[0] in _PLAIN_PACKAGES for base in bases)
 
 
@@ -158,7 +157,7 @@ def _is_plain(value: Any, known_plain: Collection[int]) -> bool:
 @functools.lru_cache(maxsize=256)
 def _may_not_unpickle(kind: type) -> bool:
     """Such a record is then carried attribute by attribute."""
-    own = {name for base in kind.__mro__ if libraries.is_users_definition(base) for name in vars(base)}
+    own = {name for base in kind.__mro__ if users_code.is_users_definition(base) for name in vars(base)}
     is_built_in = issubclass(kind, tuple | enum.Enum)
     return not is_built_in and bool(own & {"__new__", "__getattr__"}) and not own & {"__reduce__", "__setstate__"}
 

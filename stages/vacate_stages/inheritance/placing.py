@@ -12,7 +12,7 @@ from collections.abc import Collection
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..preload import libraries
+from .. import users_code
 from . import generators
 
 Path = tuple[str | tuple[Any], ...]  # attributes, and keys in tuples of one
@@ -82,7 +82,7 @@ class Placer:
         is_alike = kind is type(new) or (kind is collections.defaultdict and type(new) is dict)
         if id(new) in self._merged or not is_alike or self._is_unchanged(own, new):
             return self._merged.get(id(new), own if is_alike else new)
-        is_record = kind is SimpleNamespace or kind.__name__ == "Namespace" or libraries.is_users_definition(kind)
+        is_record = kind is SimpleNamespace or kind.__name__ == "Namespace" or users_code.is_users_definition(kind)
         is_record &= not issubclass(kind, enum.Enum | dict | list | set | tuple | str | int | float)
         is_container = kind in (list, set, dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
         if not (is_container or (is_record and not hasattr(kind, "__slots__"))) or generators.kind_of(new):

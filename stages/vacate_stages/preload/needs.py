@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .. import reach
+from .. import reach, users_code
 from . import libraries
 
 # A stage that sets one of these before an import of its own must get that import fresh.
@@ -27,12 +27,12 @@ def needed_by(definitions: Iterable[object], by_name: Iterable[ModuleType]) -> f
         kind = type(one)
         if issubclass(kind, ModuleType):
             found.add(str(object.__getattribute__(one, "__dict__").get("__name__")))
-        elif kind is FunctionType and libraries.is_users_definition(one):
+        elif kind is FunctionType and users_code.is_users_definition(one):
             found.update(imports := _imports_of(one))
             used = reach.references(one.__code__)
             if imports and ("load_dotenv" in used.names or any(map(_SET_BEFORE_IMPORT.fullmatch, used.texts))):
                 return None
-        elif issubclass(kind, FunctionType | type) and not libraries.is_users_definition(one):
+        elif issubclass(kind, FunctionType | type) and not users_code.is_users_definition(one):
             found.add(module := str(one.__module__))
             if kind is FunctionType and module.startswith("vacate."):  # a front end's stage
                 found.update(_imports_of(one))
@@ -42,11 +42,11 @@ def needed_by(definitions: Iterable[object], by_name: Iterable[ModuleType]) -> f
 
 def _leads_to(value: Any) -> list[Any]:
     if issubclass(type(value), ModuleType):
-        namespace = reach.vars_of(value) if libraries.is_users(value) else {}
+        namespace = reach.vars_of(value) if users_code.is_users(value) else {}
         return [] if namespace.get("__name__") == "__main__" else [_home(one) for one in namespace.values()]
     if type(value) is not FunctionType:
         return reach.parts(value)
-    if not libraries.is_users_definition(value):
+    if not users_code.is_users_definition(value):
         return []
     return [*reach.parts(value), *map(sys.modules.get, _imports_of(value))]
 

@@ -14,8 +14,7 @@ import weakref
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .. import frameworks
-from ..preload import libraries
+from .. import frameworks, users_code
 
 _DATA_LOST = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _libc = ctypes.CDLL(None)
@@ -77,7 +76,7 @@ def _drop_globals(namespaces: list[dict[str, Any]]) -> None:
     # They are listed in one step, since a daemon thread may still be importing.
     newest_first = itertools.chain.from_iterable(map(reversed, [sys.modules]))
     for name in list(itertools.takewhile(__name__.__ne__, newest_first)):
-        if libraries.is_users(module := sys.modules.get(name)):
+        if users_code.is_users(module := sys.modules.get(name)):
             namespaces.append(vars(module))
     for namespace in namespaces:
         for name in reversed(list(namespace)):

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from .. import users_code
 from ..limits import environment
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Loaded, NewSupervisor, Preload, Ready, Unforkable
 from ..preload import libraries
@@ -74,7 +75,7 @@ class _Template:
             raise
         finally:
             theirs.close()
-        path = tuple(filter(libraries.is_library_path, map(str, sys.path)))
+        path = tuple(filter(users_code.is_installers_folder, map(str, sys.path)))
         self.control.send(Preload(modules, path, step_by_step=None in _pool.unforkable))
 
     def suits(self, modules: tuple[str, ...], env: Mapping[str, str], detached: bool) -> bool:

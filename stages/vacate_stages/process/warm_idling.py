@@ -4,8 +4,8 @@ import os
 import sys
 import time
 
+from .. import users_code
 from ..messages import KeepWarm
-from ..preload import libraries
 from .channel import Channel, readable
 
 _POLL_SECONDS = 0.01
@@ -31,7 +31,7 @@ class WarmIdling:
             return
         now = dict(sys.modules)
         for name in now.keys() - self._seen:
-            if libraries.is_users(now[name]) and isinstance(path := vars(now[name]).get("__file__"), str):
+            if users_code.is_users(now[name]) and isinstance(path := vars(now[name]).get("__file__"), str):
                 modified = _modified(path)
                 edited_since = modified is not None and self._noted_at < modified <= time.time_ns()
                 self._sources[path] = None if edited_since else modified

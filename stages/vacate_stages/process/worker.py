@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from .. import frameworks
+from .. import frameworks, users_code
 from ..frameworks import cuda
 from ..limits import environment
 from ..messages import (
@@ -263,7 +263,7 @@ def _tell(text: str) -> None:
 
 def prepare_template() -> None:
     """Do once, in the template, what every worker would otherwise do for itself."""
-    libraries.is_library_path(os.sep)
+    users_code.look_ahead()
     values.touch_pages()
 
 
@@ -305,6 +305,7 @@ def _become_like_the_caller(start: Start, inherited: dict[str, str]) -> None:
     for name in inherited.keys() - env.keys():
         del os.environ[name]
     os.environ.update(env.items() - inherited.items())
+    users_code.read_variable()
     time.tzset()
     tempfile.tempdir = None
     sys.path[:], sys.argv[:] = start.path, start.argv

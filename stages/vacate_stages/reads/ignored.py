@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from ..preload.libraries import is_library_path
+from ..users_code import is_users_file
 
 _NO_FILES = ("/proc/", "/sys/", "/dev/")
 _SYSTEM = ("/etc/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/cuda", "/lib/", "/lib64/", "/bin/", "/run/")
@@ -22,7 +22,7 @@ def is_set_by_us(variable: str) -> bool:
 
 def is_users_code(namespace: Mapping[str, object], filename: str) -> bool:
     is_ours = str(namespace.get("__package__")).lstrip("_").partition(".")[0].startswith("vacate")
-    return not (is_ours or filename.startswith(("<frozen ", _OURS)) or is_library_path(filename))
+    return not (is_ours or filename.startswith(("<frozen ", _OURS))) and is_users_file(filename)
 
 
 def is_never_input(path: str, workspace: str) -> bool:
@@ -30,7 +30,7 @@ def is_never_input(path: str, workspace: str) -> bool:
     stored = (f"{workspace}/{name}/" for name in ("attempts", "checkpoints", "runs", "published", "withheld"))
     is_device = path.startswith(_NO_FILES) and not path.startswith("/dev/shm/")
     is_scratch = "/vacate-scratch-" in path or "/__pycache__/" in path
-    return is_device or is_scratch or f"{path}/".startswith(tuple(stored)) or is_library_path(path)
+    return is_device or is_scratch or f"{path}/".startswith(tuple(stored)) or not is_users_file(path)
 
 
 def is_a_librarys_own(path: str, cwd: str) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .. import users_code
 from . import ignored, states
 from .states import Read
 
@@ -58,7 +59,7 @@ class Noter:
         }
         if env is None and not _RUNS_THE_STAGES_CODE.search(" ".join(sys.orig_argv)):  # no key covers its sources
             self._handlers["exec"] = self._on_exec
-        ignored.is_users_code({}, os.sep)  # its first call reads variables, so that must come before the hooks
+        users_code.look_ahead()
         sys.addaudithook(self._hear)
         self._watch_variables()
 

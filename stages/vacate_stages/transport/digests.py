@@ -7,10 +7,9 @@ from collections.abc import Callable, Sized
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .. import reach
+from .. import reach, users_code
 from ..inheritance import generators
 from ..inheritance.placing import Place
-from ..preload import libraries
 from .pickling import RequestPickler
 
 BULK_BYTES = 1 << 20  # an object whose pickle is larger is read only once
@@ -94,7 +93,7 @@ def _members(value: Any) -> list[Any] | None:
     if issubclass(kind, FunctionType | type | ModuleType):
         return reach.parts(value)
     own = reach.vars_of(value)
-    if own and not isinstance(value, dict | list | set) and (callable(value) or libraries.is_users_definition(kind)):
+    if own and not isinstance(value, dict | list | set) and (callable(value) or users_code.is_users_definition(kind)):
         return [*reach.parts(value), *own.values()]
     return reach.parts(value) if callable(value) else None
 

@@ -18,11 +18,10 @@ from typing import IO, Any, TypeVar
 import cloudpickle
 from cloudpickle import cloudpickle as reducers
 
-from .. import frameworks
+from .. import frameworks, users_code
 from ..frameworks import known
 from ..frameworks.base import RefusedError
 from ..inheritance import generators
-from ..preload import libraries
 from . import classes, exceptions
 
 _MOST_DECORATORS = 20
@@ -75,7 +74,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_module = issubclass(kind, ModuleType)
         module = obj if is_module else sys.modules.get(str(obj.__module__))
         by_value = _must_travel_by_value(module)
-        if module is not None and not by_value and libraries.is_users(module) and module.__name__ != "__main__":
+        if module is not None and not by_value and users_code.is_users(module) and module.__name__ != "__main__":
             self.by_name.append(module)
         if is_module and kind is not ModuleType and not by_value and sys.modules.get(name := _name_of(obj)) is obj:
             return importlib.import_module, (name,)  # cloudpickle knows no subclass, such as torch.backends.cudnn's
@@ -220,7 +219,7 @@ def _is_keras_state(kind: type) -> bool:
 
 def is_importable(module: ModuleType) -> bool:
     """Whether importing its name in a worker would give this very module."""
-    if not libraries.is_users(module):
+    if not users_code.is_users(module):
         return True
     top = sys.modules.get(module.__name__.partition(".")[0])
     if module.__name__ == "__main__" or getattr(module, "__spec__", None) is None or top is None:
@@ -230,7 +229,7 @@ def is_importable(module: ModuleType) -> bool:
         _called_a_stage_on_import.add(module)
     if module in _called_a_stage_on_import or module.__name__ in cloudpickle.list_registry_pickle_by_value():
         return False
-    spec, file = libraries.find_spec(top.__name__), getattr(top, "__file__", None)
+    spec, file = users_code.find_spec(top.__name__), getattr(top, "__file__", None)
     if spec is None or spec.origin is None or file is None:
         return spec is not None and spec.origin == file
     return bool(spec.origin == file or os.path.realpath(spec.origin) == os.path.realpath(file))

@@ -13,9 +13,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from .. import reach
+from .. import reach, users_code
 from ..messages import Warned
-from ..preload import libraries
 from . import pickling
 
 Name = tuple[str, str]  # a class's module and qualified name
@@ -81,7 +80,7 @@ class Forwarder:
         module = next((frame.f_globals.get("__name__") for frame in frames), None)
         pickled = None
         with contextlib.suppress(Exception):
-            if libraries.is_users_definition(category):
+            if users_code.is_users_definition(category):
                 pickling.ResultPickler(file := io.BytesIO()).dump(message)
                 pickled = file.getvalue()
         names = [_name_of(one) for one in category.__mro__ if issubclass(one, Warning)]

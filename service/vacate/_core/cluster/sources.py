@@ -7,8 +7,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from vacate_stages import reach
-from vacate_stages.preload import libraries
+from vacate_stages import reach, users_code
 
 from ..._errors import StageError
 
@@ -21,7 +20,7 @@ def of_code(roots: Iterable[Any]) -> Digests:
     for one in reach.walk(roots, _leads_to):
         if isinstance(one, ModuleType):
             names.add(one.__name__)
-        elif isinstance(one, FunctionType | type) and libraries.is_users_definition(one):
+        elif isinstance(one, FunctionType | type) and users_code.is_users_definition(one):
             names.add(str(one.__module__))
             if isinstance(one, FunctionType):
                 names.update(name for _, name in reach.references(one.__code__).imports)
@@ -41,14 +40,14 @@ def check(drivers: Digests, who: str, node: str) -> None:
 def _leads_to(value: Any) -> list[Any]:
     if not isinstance(value, ModuleType):
         return reach.parts(value)
-    is_followed = libraries.is_users(value) and value is not sys.modules["__main__"]
+    is_followed = users_code.is_users(value) and value is not sys.modules["__main__"]
     return [one for one in vars(value).values() if isinstance(one, ModuleType | FunctionType | type)] * is_followed
 
 
 def _digest(name: str) -> str | None:
     """A digest of a module's source, or None if it is not among the user's own files."""
-    spec = libraries.find_spec(name)
-    if name in libraries.OURS or not (spec and spec.has_location) or libraries.is_library_path(spec.origin):
+    spec = users_code.find_spec(name)
+    if name in users_code.OURS or not (spec and spec.has_location) or not users_code.is_users_file(spec.origin):
         return None
     origin = Path(spec.origin)
     files = sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin]

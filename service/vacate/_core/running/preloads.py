@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from vacate_stages import users_code
 from vacate_stages.preload import libraries, needs
 from vacate_stages.process import launcher
 
@@ -39,7 +40,7 @@ def learn(spec: StageSpec, imported: frozenset[str]) -> None:
 def prepare_for_next(spec: StageSpec, found: frozenset[str] | None, library: str) -> None:
     """A worker is importing a slow library. Its next call's template does so at the same time, not afterwards."""
     may_choose = spec.options.preload is None and spec.service.has_one_job
-    if found is not None and may_choose and libraries.is_installed(library):
+    if found is not None and may_choose and users_code.is_library(library):
         launcher.warm_up(modules_for(spec, found | {library}), spec.options.environment(), makes_room=True)
 
 
