@@ -104,9 +104,9 @@ class _Worker:
         """Gives its lease's id."""
         loaded, cancel = self._loaded, Cancel()
         try:
-            with cancel.deferring_signals(), loaded.turn(cancel):
+            with cancel.deferring_signals(), loaded.turn(cancel), Loan() as loan:
                 if (
-                    loaded.run(call, inherit(self.spec), self._output_dir) is not None
+                    loaded.run(call, inherit(self.spec), loan, self._output_dir) is not None
                     and loaded.loop.worker
                     and not cancel.level
                 ):
@@ -125,7 +125,7 @@ class _Worker:
         with cancel.deferring_signals(), contextlib.suppress(NotStarted), loaded.turn(cancel):
             if worker := loaded.loop.worker:
                 with loaded.arguments((target, args, kwargs), _any_arguments) as written, Loan() as loan:
-                    job = loaded.job(written, inherit(self.spec, seeds=False), self._output_dir, own_output=False)
+                    job = loaded.job(written, inherit(self.spec), self._output_dir, own_output=False)
                     answer = loaded.submit(worker, job, loan)
                 if isinstance(answer, Sealed):
                     return loaded.open_early(answer, self._report)

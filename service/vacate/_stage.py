@@ -21,6 +21,7 @@ from ._core import awaiting, direct, warm
 from ._core.cancel import Cancel
 from ._core.context import RunContext
 from ._core.gate import Outcome
+from ._core.randomness import Loan
 from ._core.request import inherit
 from ._core.spec import SESSION, StageSpec
 from ._maps import StageMap
@@ -59,8 +60,9 @@ class Stage(Generic[P, T]):
 
     async def aio(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         """A call that leaves the event loop free. Cancelling it ends the stage and waits for its memory."""
-        call = functools.partial(self._call, args, kwargs, inherited=inherit(self._spec))
-        value: T = (await awaiting.finished(call)).result().value
+        with Loan() as loan:
+            call = functools.partial(self._call, args, kwargs, inherited=inherit(self._spec), loan=loan)
+            value: T = (await awaiting.finished(call)).result().value
         return value
 
     def local(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -78,9 +80,14 @@ class Stage(Generic[P, T]):
             shutil.rmtree(home / "checkpoint", ignore_errors=True)
 
     def _call(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], cancel: Cancel, inherited: Inherited | None = None
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        cancel: Cancel,
+        inherited: Inherited | None = None,
+        loan: Loan | None = None,
     ) -> Outcome:
-        context = RunContext(cancel=cancel, inherited=inherited)
+        context = RunContext(cancel=cancel, inherited=inherited, loan=loan)
         if self._spec.options.keep_warm and not self._spec.options.publish_to:
             return warm.call(self._spec, args, kwargs, context)
         return direct.call(self._spec, args, kwargs, context=context)

@@ -137,12 +137,8 @@ class Inherited(NamedTuple):
     """What a job takes over from the thread that asked for it."""
 
     settings: Mapping[str, bytes] | None = None  # by library; None leaves them as the last job had them
-    seeds: Mapping[str, int] = {}  # by library
-    generators: Mapping[int, bytes | int] = {}  # a state or a seed for each generator object, by its id in the caller
-
-    def shifted(self, offset: int) -> "Inherited":
-        """A copy with other seeds, for one of several jobs that share one draw of seeds."""
-        return self._replace(seeds={name: seed + offset for name, seed in self.seeds.items()})
+    generators: Mapping[int | str, bytes | int] = {}  # where each starts, as `inheritance.generators` describes
+    wants_states: bool = False  # the caller goes on from where the job leaves them
 
 
 class Job(NamedTuple):
@@ -262,7 +258,7 @@ class Done(NamedTuple):
     answer: Sealed | Failure
     began: float = 0.0  # on the monotonic clock, as is `ended`
     ended: float = 0.0
-    generators: Mapping[int, bytes] = {}  # the states in which the job has left those that were lent to it
+    generators: Mapping[int | str, bytes] = {}  # the new states of those that the job has drawn from
 
     @property
     def failure(self) -> Failure | None:
@@ -280,6 +276,7 @@ class Leaving:
     libraries: frozenset[str]
     waits: bool = True  # one that leaves by itself does not pause, since its caller may be busy
     at: float = field(default_factory=time.monotonic)
+    drawn: frozenset[str] = frozenset()  # the libraries whose global generators a map's or a graph's job has used
 
 
 @dataclass(frozen=True)

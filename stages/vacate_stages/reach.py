@@ -9,8 +9,9 @@ import dis
 import functools
 import importlib.util
 import itertools
+import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ from . import users_code
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 DYNAMIC = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "import_module", "__import__"})
+EVALUATING = frozenset({"eval", "evaluate", "execute", "from_query", "query", "sql"})  # they look up names in a text
+_WORD = re.compile(r"(@?)\b([^\W\d]\w*)")
+_TABLES = ("numpy", "pandas", "polars", "pyarrow")
+_FILLING = ("setdefault", "update", "append", "add")
 _TABLE, _SAMPLE = 1000, 10  # of a container with more members than the first, only so many are followed
 
 
@@ -30,6 +35,8 @@ class References(NamedTuple):
     texts: frozenset[str]
     sets_globals: frozenset[str]
     sets_attributes: frozenset[str]
+    sets_closures: frozenset[str]
+    sets_items: bool
 
 
 def walk(roots: Iterable[Any], leads_to: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -73,7 +80,7 @@ def _parts_of_function(function: FunctionType) -> Iterator[tuple[str, Any]]:
     yield from ((f" -> its variable {name}", one) for name, one in closure_of(function).items())
     if users_code.is_users_definition(function):
         namespace = function.__globals__
-        used = references(function.__code__).globals
+        used = globals_of(function)
         yield from ((f" -> its global {name}", namespace[name]) for name in used if name in namespace)
         yield from ((f".__defaults__[{at}]", one) for at, one in enumerate(function.__defaults__ or ()))
         yield from ((f".__kwdefaults__[{name!r}]", one) for name, one in (function.__kwdefaults__ or {}).items())
@@ -105,7 +112,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(maxsize=1024)
 def references(code: CodeType) -> References:
     used, imports = set(), set()
-    stores: dict[str, set[str]] = {"STORE_GLOBAL": set(), "STORE_ATTR": set()}
+    stores: dict[str, set[str]] = {"STORE_GLOBAL": set(), "STORE_ATTR": set(), "STORE_DEREF": set()}
+    sets_items = False
     names: set[str] = set()
     texts: set[str] = set()
     for part in nested_code(code):
@@ -119,9 +127,38 @@ def references(code: CodeType) -> References:
                 stores[step.opname].add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 imports.add((steps[at - 2].argval, step.argval))
+            sets_items |= step.opname == "STORE_SUBSCR"
     return References(
-        sorted(used), sorted(imports), frozenset(names), frozenset(texts), *map(frozenset, stores.values())
+        globals=sorted(used),
+        imports=sorted(imports),
+        names=frozenset(names),
+        texts=frozenset(texts),
+        sets_globals=frozenset(stores["STORE_GLOBAL"]),
+        sets_attributes=frozenset(stores["STORE_ATTR"]),
+        sets_closures=frozenset(stores["STORE_DEREF"].intersection(code.co_freevars)),
+        sets_items=sets_items or not names.isdisjoint(_FILLING),
     )
+
+
+def globals_of(function: FunctionType) -> list[str]:
+    """The names of the globals that it may read."""
+    return [*references(function.__code__).globals, *globals_in_texts(function)]
+
+
+def globals_in_texts(function: FunctionType) -> list[str]:
+    """The globals that only its texts name, as in `frame.query("a > @LEAST")` or `sql("select * from orders")`."""
+    found, namespace = references(function.__code__), function.__globals__
+    if found.names.isdisjoint(EVALUATING):
+        return []
+    texts = [*found.texts, *(text for name in found.globals if type(text := namespace.get(name)) is str)]
+    return sorted(named_in(texts, namespace).difference(found.globals))
+
+
+def named_in(texts: Iterable[str], namespace: Mapping[str, Any]) -> set[str]:
+    """A word without an @ counts only if it names a number, a text, an array or a table, which can all travel."""
+    words = (word for text in texts for word in _WORD.findall(text) if word[1] in namespace)
+    kinds = ((mark, name, type(namespace[name])) for mark, name in words)
+    return {name for mark, name, kind in kinds if mark or kind in ATOMS or kind.__module__.startswith(_TABLES)}
 
 
 class Reached:
@@ -136,6 +173,8 @@ class Reached:
         self.texts: set[str] = set()
         # What each function assigns, and all that it mentions: globals by their module, and attributes by None.
         self.assigning: dict[str | None, list[tuple[frozenset[str], frozenset[str]]]] = collections.defaultdict(list)
+        self.filled: set[str] = set()  # all that is mentioned by functions that put items into containers
+        self.assigns_closures = False
         self.imported_late: list[ModuleType] = []  # inside a function
         self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._owners: list[Any] = []
@@ -187,6 +226,8 @@ class Reached:
         found, namespace = references(function.__code__), function.__globals__
         self.names |= found.names | (found.texts if found.names & DYNAMIC else frozenset())
         self.texts |= found.texts
+        self.filled |= found.names if found.sets_items else frozenset()
+        self.assigns_closures |= bool(found.sets_closures or (found.sets_items and function.__closure__))
         if found.sets_globals:
             self.assigning[str(namespace.get("__name__"))].append((found.sets_globals, found.names))
         if found.sets_attributes and function.__name__ not in ("__init__", "__post_init__"):
@@ -200,7 +241,7 @@ class Reached:
             and vars_of(home).get("__spec__")
             and vars(home) is namespace
         ):
-            for name in filter(namespace.__contains__, found.globals):
+            for name in filter(namespace.__contains__, globals_of(function)):
                 self._note(home, name, namespace[name])
             defaults = {
                 "__defaults__": function.__defaults__ or (),

@@ -17,10 +17,10 @@ from typing import Any
 
 VARIABLE = "VACATE_OWN_PACKAGES"
 OURS = ("vacate", "vacate_stages", "vacate_monitors")
-# Container images often install these from a file, and they are too large to be taken for the user's by mistake.
+# Container images often install these from a file, and vacate must never take their state for the user's.
 _ALWAYS_LIBRARIES = frozenset(
-    "apache_beam cupy jax jaxlib keras numpy pandas pyarrow scipy sklearn tensorflow tensorflow_transform tf_keras "  # noqa: SIM905
-    "tfx torch".split()
+    "apache_beam cupy hydra jax jaxlib keras numpy omegaconf pandas pyarrow scipy sklearn tensorflow "  # noqa: SIM905
+    "tensorflow_transform tf_keras tfx torch".split()
 ).union(OURS)
 _SITE_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
 _TOP_NAME = re.compile(r"^[^/.,\n]+", re.MULTILINE)  # of a path, or of each line in a distribution's list of files

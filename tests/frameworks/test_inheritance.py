@@ -6,7 +6,7 @@ import optuna
 import pytest
 
 import vacate
-from support import python
+from support import python, write
 
 
 def test_a_trial_of_a_study_in_memory_is_refused_with_the_remedy():
@@ -39,7 +39,7 @@ def test_libraries_that_were_only_imported_leave_the_resume_key_alone():
     script = """
         import decimal, gin, jax, keras, lightning, mlflow, numpy, pandas, sklearn, torch, wandb, absl.flags
         from vacate_stages.inheritance import settings
-        print(len(found := settings.changed()), settings.for_resume_key(found, ["FLAGS"]))
+        print(len(found := settings.current()), settings.for_resume_key(found, ["FLAGS"]))
     """
     assert python(script, env=os.environ | {"KERAS_BACKEND": "jax"}) == "11 {}\n"
 
@@ -57,6 +57,21 @@ def test_both_of_pytorchs_ways_to_choose_tf32_arrive(change):
         from torch import backends
         from vacate_stages.inheritance import settings
         {change}
-        print(vacate.stage(lambda: backends and settings.changed()["torch"])() == settings.changed()["torch"])
+        print(vacate.stage(lambda: backends and settings.current()["torch"])() == settings.current()["torch"])
     """
     assert python(script) == "True\n"
+
+
+@pytest.mark.parametrize("change", ["work.MODEL.load_state_dict(work.MODEL.state_dict())", "work.MODEL.eval()"])
+def test_a_modules_model_that_the_caller_has_changed_is_refused_by_name(change):
+    write("work.py", "import torch\nMODEL = torch.nn.Linear(1, 1)\npredict = lambda: len(MODEL(torch.ones(1)))")
+    printed = python(f"""
+        import vacate, work
+        print(work.predict(), vacate.stage(work.predict)())
+        {change}
+        try:
+            vacate.stage(work.predict)()
+        except vacate.StageError as error:
+            print(error)
+    """)
+    assert printed.startswith("1 1\n") and "cannot be given work.MODEL as it is in the caller" in printed

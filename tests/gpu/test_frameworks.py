@@ -34,3 +34,14 @@ def test_it_grows_stops_at_its_cap_and_leaves_nothing(device, name):
         fill(16)
     assert caught.value.__cause__, "the watchdog stopped it, and the framework's own cap should have"
     assert baseline is None or drivers.system().read(device.uuid).used <= baseline + TOLERANCE
+
+
+def test_calls_in_sequence_go_on_with_pytorchs_numbers_on_the_gpu(device):
+    torch = pytest.importorskip("torch")
+    if not torch.backends.cuda.is_built() or "SIMGPU_DIR" in os.environ:
+        pytest.skip("it needs real kernels")
+    draw = vacate.stage(lambda times: [torch.rand(1, device="cuda").item() for _ in range(times)])
+    torch.manual_seed(0)
+    together = draw(2)
+    torch.manual_seed(0)
+    assert draw(1) + draw(1) == together and not torch.cuda.is_initialized()

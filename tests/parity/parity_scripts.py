@@ -114,6 +114,123 @@ STANDARD = {
         import registry
         registry.NAMES.append("plugin")
     """,
+    "large arrays and fitted models": """
+        import numpy as np, work
+        warm = stage(work.look, keep_warm=60)
+        print(warm())
+        work.CHANGED[12345], work.REBOUND, work.LABELS[0] = 7, np.ones(1 << 18), "first"
+        work.MODEL.fit([[0], [1]], [2, 4])
+        print(stage(work.look)(), warm())
+        work.CHANGED[12345] = 8
+        print(warm())
+        work.LABELS[1] = "second"
+        print(warm())
+        # file: work.py
+        import numpy as np, sklearn.dummy
+        CHANGED, REBOUND, LABELS = np.zeros(1 << 18), np.zeros(1 << 18), ["label"] * (1 << 18)
+        MODEL = sklearn.dummy.DummyRegressor()
+        def look():
+            return CHANGED.sum(), REBOUND.sum(), LABELS[:2], getattr(MODEL, "constant_", None)
+    """,
+    "functions that are rebound, and items that are deleted": """
+        import functools, math, os, work
+        def own(x):
+            return x * FACTOR
+        FACTOR, original, warm = 100, work.helper, stage(work.look, keep_warm=60)
+        for function in (abs, own, lambda x: own(x) + 1, functools.partial(pow, 2), work.other, work.Model.make):
+            work.FN = function
+            print(stage(work.look)(), warm())
+        work.helper, work.SCALE, work.backend = lambda: original() + 1, work.scale_by(3), math
+        work.Model.step, work.TABLE["new"] = lambda self: "patched", own
+        work.HOOKS.append(lambda: "hook")
+        del work.TABLE["dropped"], work.TABLE["lock"]
+        os.environ["LEVEL"] = "later"
+        print(stage(work.look)(), warm())
+        # file: work.py
+        import functools, os, threading, cmath as backend
+        def other(x):
+            return -x * 2
+        def helper():
+            return 1
+        def scale_by(factor):
+            return lambda x: x * factor
+        class Model:
+            @classmethod
+            def make(cls, x):
+                return x + 5
+            def step(self):
+                return "own"
+        FN, SCALE, HOOKS = (lambda x: x), scale_by(2), []
+        TABLE = {"kept": lambda: 0, "dropped": 1, "lock": threading.Lock()}
+        level = functools.cache(lambda: os.environ.get("LEVEL"))
+        level()
+        def look():
+            found = FN(-3), helper(), SCALE(1), backend.sqrt(4), Model().step(), sorted(TABLE)
+            return found, [hook() for hook in HOOKS], level()
+    """,
+    "global generators": """
+        import asyncio, random, numpy as np
+        def draw():
+            return random.random(), random.gauss(), np.random.rand(), np.random.normal(), sequence.spawn(1)[0].spawn_key
+        sequence, nothing = np.random.SeedSequence(0), stage(lambda _=0: None)
+        random.seed(0), np.random.seed(0)
+        nothing(), nothing.map(range(3)), stage(abs, keep_warm=60)(1)
+        print(np.random.permutation(9), random.random())
+        for call in (stage(draw), stage(draw, keep_warm=60)):
+            print(call(), call(), draw(), call(), asyncio.run(call.aio()))
+            stage(lambda: np.random.seed(5))()
+            print(call())
+        with stage(lambda: draw).session() as call:
+            print(call(), draw(), call())
+        async def meanwhile():
+            calls = asyncio.gather(nothing.aio(), nothing.aio())
+            await asyncio.sleep(0)
+            print(random.random(), await calls, random.random(), np.random.rand())
+        asyncio.run(meanwhile())
+    """,
+    "globals that only a text names": """
+        import duckdb, pandas as pd, work
+        LEAST, CHOSEN, orders, work.MOST = 2, [1, 3], pd.DataFrame({"a": [1, 2, 3]}), 2
+        QUERY = "select sum(a) from orders"
+        print(stage(lambda frame: frame.query("a >= @LEAST and a in @CHOSEN").a.tolist())(orders))
+        print(stage(lambda: duckdb.sql("select max(a) from orders").fetchall())())
+        print(stage(lambda: duckdb.execute(QUERY).fetchall())(), stage(work.few)(orders))
+        # file: work.py
+        MOST = 1
+        def few(frame):
+            return len(frame.query("a <= @MOST"))
+    """,
+    "hydra": """
+        import importlib, os, sys, hydra, work
+        from hydra.core.hydra_config import HydraConfig
+        from omegaconf import OmegaConf
+        OmegaConf.register_new_resolver("script", lambda: "script")
+        def look(config):
+            job, path = HydraConfig.get().job, os.path.relpath(hydra.utils.to_absolute_path("data"))
+            made = hydra.utils.instantiate({"_target_": "late.name"})
+            return job.num, job.override_dirname, path, OmegaConf.to_container(config, resolve=True), made
+        @hydra.main(version_base=None, config_path=".", config_name="config")
+        def main(config):
+            importlib.import_module("late")
+            print("look:", stage(look)(config), stage(look, keep_warm=60)(config), stage(work.name)(config))
+        sys.argv += ["--multirun", "rate=1,2", "hydra.job.chdir=true", "hydra/hydra_logging=disabled"]
+        main()
+        # file: config.yaml
+        rate: 0
+        texts: ["${script:}", "${module:}", "${late:}", "${hydra:job.name}", "${now:now}"]
+        # file: work.py
+        from omegaconf import OmegaConf
+        def resolve():
+            return "module"
+        OmegaConf.register_new_resolver("module", resolve)
+        def name(config):
+            return config.texts[1]
+        # file: late.py
+        from omegaconf import OmegaConf
+        OmegaConf.register_new_resolver("late", lambda: "late")
+        def name():
+            return "late"
+    """,
     "warm worker": """
         import os, shutil, numpy as np, work
         os.mkdir("here"), os.chdir("here")
@@ -240,6 +357,15 @@ TENSORFLOW = {
             return dtypes, config, threads, tf.ones([2, 1]).T.shape.as_list()
         print(look())
     """,
+    "random numbers": """
+        import tensorflow as tf, tf_keras
+        def draw():
+            return float(tf.random.normal([])), float(tf_keras.layers.Dense(1)(tf.ones([1, 1]))[0, 0])
+        for call in (stage(draw), stage(draw, keep_warm=60)):
+            for _ in range(2):
+                tf_keras.utils.set_random_seed(0)
+                print(call(), call())
+    """,
 }
 
 _LIGHTNING = """
@@ -327,6 +453,32 @@ FRAMEWORKS = {
         jax.config.update("jax_enable_x64", True)
         with jax.default_matmul_precision("highest"):
             print(add(jnp.ones(1)))
+    """,
+    "a setting that is back at its default": """
+        import os
+        os.environ["JAX_ENABLE_X64"] = "1"
+        import jax
+        jax.config.update("jax_enable_x64", False)
+        print(stage(lambda: str(jax.numpy.ones(1).dtype))())
+    """,
+    "torch's global generator": """
+        import torch
+        draw = lambda: (torch.rand(1), torch.nn.Linear(1, 1).bias.item(), torch.initial_seed())
+        torch.manual_seed(0)
+        stage(lambda _: torch.ones(1)).map([1])
+        for call in (stage(draw), stage(draw, keep_warm=60)):
+            print(call(), call(), draw(), call())
+    """,
+    "datasets": """
+        import os, pathlib
+        os.environ |= {"HF_HOME": os.path.abspath("home"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        import datasets
+        datasets.Dataset.from_dict({"a": [1]}).save_to_disk("rows")
+        scaled = stage(lambda: datasets.load_from_disk("rows").map(lambda row: {"b": open("factor").read()}))
+        for factor in "12":
+            pathlib.Path("factor").write_text(factor)
+            print(scaled()[0])
+            datasets.disable_caching()
     """,
     "keras": """
         import os

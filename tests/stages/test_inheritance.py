@@ -51,23 +51,88 @@ def test_the_resume_key_has_what_differs_from_the_defaults_and_nothing_else(monk
         assert python(KEYED) == f"{computed}\n", change
 
 
-def test_large_arrays_models_and_handles_stay_the_workers_own():
-    write(
-        "work.py",
-        """
-        import numpy as np, sklearn.dummy
-        SMALL, LARGE, MODEL, FILE = np.zeros(3), np.zeros(1 << 18), sklearn.dummy.DummyRegressor(), open("work.py")
-        def look():
-            return int(SMALL[0]), int(LARGE[0]), MODEL.strategy, FILE.tell()
-        """,
-    )
+WITH_HANDLES = """
+    import functools, threading, numpy as np
+    FILE, MAPPED, CONNECTION, _lazy = open("work.py"), np.memmap("work.py", mode="c"), None, None
+    STEPS, CONFIG, SCALE = [lambda: 1, lambda: 2], {"lock": None}, abs
+    def helper():
+        return 1
+    def scale_by(factor):
+        return lambda x: x * factor
+    def connect():
+        global CONNECTION
+        CONNECTION = threading.Lock()
+    def look():
+        global _lazy
+        _lazy = _lazy or {"lock": threading.Lock(), "size": 1}
+        return FILE.tell(), int(MAPPED[0]), bool(CONNECTION), len(STEPS), len(CONFIG), helper(), SCALE(1), len(_lazy)
+"""
+
+
+def test_handles_mapped_files_and_what_is_loaded_lazily_stay_the_workers_own():
+    write("work.py", WITH_HANDLES)
     script = """
         import vacate, work
-        work.SMALL[0] = work.LARGE[0] = 1
-        work.MODEL.strategy = work.FILE.read()
-        print(vacate.stage(work.look)())
+        work.FILE.read(), work.look(), work.connect()
+        work.MAPPED[0] = 0
+        print(vacate.stage(work.look, setup=work.connect)())
     """
-    assert python(script) == "(1, 0, 'mean', 0)\n"
+    assert python(script) == "(0, 10, True, 2, 1, 1, 1, 2)\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "variable"),
+    [
+        ("work.connect()", "work.CONNECTION"),
+        ("work.CONFIG['lock'] = threading.Lock()", "work.CONFIG['lock']"),
+        ("del work.STEPS[0]", "work.STEPS"),
+        ("work.SCALE = work.scale_by(2)", "work.SCALE"),
+        ("work.helper = unittest.mock.Mock()", "work.helper"),
+        ("work.helper = functools.wraps(work.helper)(lambda: 2)", "work.helper"),
+    ],
+)
+def test_a_change_that_cannot_be_carried_is_refused_by_name(change, variable):
+    write("work.py", WITH_HANDLES)
+    printed = python(f"""
+        import functools, threading, unittest.mock, vacate, work
+        {change}
+        for call in (look := vacate.stage(work.look), look.options(keep_warm=60), lambda: vacate.run(look.bind())):
+            try:
+                call()
+            except vacate.StageError as error:
+                print(error)
+    """)
+    assert printed.count(f"cannot be given {variable} as it is in the caller") == printed.count("setup=") == 3
+
+
+def test_a_value_that_has_no_place_in_the_worker_is_refused_by_name():
+    write("work.py", "import threading\nCONFIG = threading.Event()\ndef look():\n    return CONFIG.rate")
+    script = """
+        import threading, types, vacate, work
+        work.CONFIG = types.SimpleNamespace(rate=5, lock=threading.Lock())
+        open("work.py", "a").write("\\nCONFIG = threading.Lock()")
+        try:
+            vacate.stage(work.look)()
+        except vacate.StageError as error:
+            print(error)
+    """
+    assert "cannot be given work.CONFIG.rate as it is in the caller" in python(script)
+
+
+def test_resume_sees_a_function_that_is_rebound_in_a_module_that_is_imported_late(monkeypatch):
+    write("work.py", "FN = round")
+    script = """
+        import math, os, vacate, work
+        work.FN = eval(os.environ["FN"])
+        def late():
+            import work
+            return work.FN(-1.5)
+        print(vacate.run(vacate.stage(late).bind(), resume=True).value)
+    """
+    values = [
+        monkeypatch.setenv("FN", one) or python(script) for one in ("abs", "math.ceil", "lambda x: 0", "lambda x: x")
+    ]
+    assert values == ["1.5\n", "-1\n", "0\n", "-1.5\n"]
 
 
 def test_odd_objects_in_a_module_are_neither_woken_nor_copied_and_hold_nothing_else_back():
@@ -138,6 +203,15 @@ def test_a_setting_that_cannot_travel_is_named():
     lock = threading.Lock()
     with np.errstate(call=lambda *_: lock), pytest.raises(vacate.StageError, match=r"numpy \(error_callback\).*setup"):
         vacate.stage(abs)(1)
+
+
+def test_a_stages_own_env_overrules_a_setting_that_the_caller_has_left_alone():
+    script = """
+        import sklearn, vacate
+        look = vacate.stage(lambda: bool(sklearn.get_config()["assume_finite"]))
+        print(look(), look.options(env={"SKLEARN_ASSUME_FINITE": "1"})())
+    """
+    assert python(script) == "False True\n"
 
 
 def note_setup():

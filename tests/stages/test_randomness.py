@@ -2,13 +2,14 @@
 
 import asyncio
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import vacate
-from support import python, write
+from support import in_background, python, write
 
 SEEDED = """
     import random, sys, numpy as np, vacate, work
@@ -33,13 +34,20 @@ def test_a_seeded_script_repeats_itself_at_any_concurrency_and_no_job_repeats_an
 
 def test_calls_side_by_side_never_repeat_each_other():
     rng = np.random.default_rng(0)
-    draw = vacate.stage(lambda: rng.random(3).tolist())
+    draw = vacate.stage(lambda: [rng.random(), random.random(), np.random.rand()])
 
     async def at_once():
         return await asyncio.gather(*(draw.aio() for _ in range(4)))
 
     numbers = [number for _ in range(2) for some in asyncio.run(at_once()) for number in some]
     assert len({*numbers, *rng.random(20)}) == 44
+
+
+def test_maps_side_by_side_never_repeat_each_other():
+    draw = vacate.stage(lambda _: random.random(), gpus=0)
+    both = threading.Barrier(2)
+    maps = [in_background(draw.map, (both.wait() for _ in range(1))) for _ in range(2)]
+    assert len({*maps[0].result(), *maps[1].result(), *draw.map([0]), random.random()}) == 4
 
 
 def test_a_retry_draws_what_the_first_try_did():
@@ -63,12 +71,13 @@ def test_a_session_goes_on_from_its_own_seed():
 RESUMED = """
     import os, random, numpy as np, vacate
     rng = np.random.default_rng(0)
+    random.seed(0), np.random.seed(0)
     @vacate.stage
     def draw(given, number):
         assert number != int(os.environ["FAIL"])
-        return given.random()
+        return given.random(), random.random() if number == 0 else 0
     try:
-        print(vacate.run(NODES, resume=True, max_workers=1).value, rng.random())
+        print(vacate.run(NODES, resume=True, max_workers=1).value, rng.random(), random.random(), np.random.rand())
     except AssertionError:
         pass
 """
@@ -83,3 +92,4 @@ def test_a_resumed_run_draws_what_a_whole_one_does(nodes, monkeypatch):
             patch.chdir(folder)
             printed.append([patch.setenv("FAIL", number) or python(script) for number in failures][-1])
     assert printed[0] == printed[1] and str(np.random.default_rng(0).random()) in printed[0]
+    assert printed[0].split()[-1] == str(np.random.RandomState(0).rand())  # nothing has drawn from that one

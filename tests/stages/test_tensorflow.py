@@ -206,12 +206,28 @@ def test_a_stage_whose_tensorflow_cannot_load_a_library_gets_a_warning_that_name
         assert devices.options(env={"LD_LIBRARY_PATH": str(tmp_path / "lib")})() == 0
 
 
+def test_keras_tuner_is_refused_where_a_search_would_miss_a_hyperparameter():
+    script = """
+        import keras_tuner, vacate
+        choose, space = vacate.stage(lambda hp: (hp.Int("units", 1, 9), hp)), keras_tuner.HyperParameters()
+        try:
+            choose(space)
+        except Exception as error:
+            print(error)
+        space.Int("units", 1, 9, default=4)
+        units, back = choose(space)
+        print(units, back.Int("more", 2, 3))
+    """
+    refusal, values = python(script).splitlines()
+    assert "would never learn of 'units'" in refusal and "hyperparameters=" in refusal and values == "4 2"
+
+
 def test_a_seeded_script_repeats_itself_no_item_repeats_another_and_asking_starts_nothing():
     script = """
         import keras, tensorflow as tf, tensorflow_transform, tf_keras, vacate
         from tensorflow.python.eager import context
         from vacate_stages.inheritance import settings
-        assert not settings.for_resume_key(settings.changed(), ["FLAGS"])
+        assert not settings.for_resume_key(settings.current(), ["FLAGS"])
         keras.utils.set_random_seed(0)
         def draw(_):
             traced = globals().setdefault("traced", tf.function(lambda: tf.random.normal([])))

@@ -45,14 +45,26 @@ def test_names_go_in_and_come_back_and_the_memory_is_free(gpu, cell):
     assert "'unused'" in cell("%%vacate\nprint(unused)") and "direct.py" not in cell.traceback
     cell("table, limit = {}, 1; from math import sqrt as f")
     printed = cell("%%vacate\nfrom math import cos as f\nimport os\nrows.append(3); table['a'] = eval('@limit'[1:])")
-    assert printed.count("vacate:") == 1 and "its own copy of 'rows'" in printed and cell("_ = os, rows") == ""
-    assert "stayed behind" in cell("table") and "stayed behind" in cell("f")
+    assert printed == "" and cell("_ = os; print(rows, table)") == "[1, 2, 3] {'a': 1}\n"
+    assert "stayed behind" in cell("f")
     assert "never mentions it" in cell("%%vacate vectros\nvectors = 1")
     assert "not a size" in cell("%%vacate --gpu-memory lots\n1")
 
     gpu.set(hold_release=1)
     assert "MemoryNotReleasedError" in cell("%%vacate vectors --release-timeout 0\nvectors = simgpu.allocate('1GiB')")
     assert cell("print(vectors)") == "[10, 20]\n"
+
+
+def test_an_object_that_a_cell_changes_comes_back_or_stays_behind(cell):
+    cell("import threading, duckdb, pandas, sklearn.dummy; alias = model = sklearn.dummy.DummyRegressor(); held = []")
+    cell("orders = pandas.DataFrame({'a': [2, 4]})")
+    assert not cell("""
+        %%vacate
+        model.fit([[0], [1]], duckdb.sql("select a from orders").df().a)
+        held.append(threading.Lock())
+    """)
+    assert cell("print(model.predict([[0]]), alias is model)") == "[3.] True\n"
+    assert "stayed behind" in cell("held")
 
 
 def test_all_that_a_cell_shows_is_shown(cell):

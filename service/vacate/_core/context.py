@@ -1,5 +1,6 @@
 """What a front end gives to a worker's run, and what it can expect of that run, on this machine or on a cluster."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,6 +69,10 @@ class RunContext:
     goes_on: Callable[[WorkerExit], bool] | None = None
     recorder: Recorder | None = None
     inherited: Inherited | None = None  # from the user's thread, if the call is made in another
+    loan: Loan | None = None  # the same, so that calls get their random numbers in the order in which they were made
     progress: Callable[[], MapProgress | None] = lambda: None  # for `vacate status`
     listener: Callable[[], Listener | None] = lambda: None  # makes one for each worker's output
     executor: Executor | None = None  # None: its workers are on this machine
+
+    def lending(self) -> contextlib.AbstractContextManager[Loan]:
+        return contextlib.nullcontext(self.loan) if self.loan else Loan()

@@ -17,7 +17,6 @@ from .._store.files import unique_name, write_json
 from .._store.scratch import Scratch
 from .context import RunContext
 from .gate import Destination, Outcome
-from .randomness import Loan
 from .request import Request, inherit
 from .running import diagnosis, retry_loop
 from .spec import StageSpec
@@ -68,8 +67,8 @@ def call(
         call, inherited = (spec.function, args, kwargs), context.inherited or inherit(spec)
         request = Request.write(spec, call, inherited, scratch.path, home / "files", temporary=True)
         context = dataclasses.replace(context, on_queued=scratch.guard)
-        with context.cancel.deferring_signals(), Loan() as loan:
-            request = request.with_starts(loan.lend(request.generators))
+        with context.cancel.deferring_signals(), context.lending() as loan:
+            request = dataclasses.replace(request, inherited=loan.given_to(request.inherited, request.generators))
             outcome = retry_loop.run_once(spec, request, destination or SaveWithheld(home), context, loan)
         return outcome.opened()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vacate_stages.inheritance.generators import Generators
+from vacate_stages.inheritance.placing import Where
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job, Sealed
 from vacate_stages.transport import values
 
@@ -47,6 +48,7 @@ class LoadedWorker:
         self._cancel, self._lock = Cancel(), threading.RLock()
         self._on_unattended_end = on_unattended_end
         self._generators: Generators = {}  # those that the loaded value may hold
+        self._placed: frozenset[Where] = frozenset()  # the data in modules that came with it
         context = RunContext(cancel=self._cancel, on_queued=self._scratch.guard)
         self.loop = RetryLoop(spec, Gate(spec.options, direct.SaveWithheld(self.home)), context)
 
@@ -75,6 +77,7 @@ class LoadedWorker:
         self,
         load: Call,
         inherited: Inherited,
+        loan: Loan,
         output_dir: Path | str,
         libraries: Callable[[], frozenset[str] | None] = frozenset,
         job: LendingJob | None = None,
@@ -82,12 +85,12 @@ class LoadedWorker:
     ) -> Sealed | BaseException | None:
         """Have a worker that keeps the value of `load` answer the `job`. None if none stays: `close` says why."""
         loading: list[Job] = []
-        loan = Loan()
 
         def prepare() -> Request:
             values.remove(self._scratch.path / REQUEST_FILE)
             first = Request.write(self.spec, load, inherited, self._scratch.path, Path(output_dir), temporary=True)
             loading[:], self._generators = [first.as_loading_job()], first.generators
+            self._placed = first.placed
             loan.start_again()
             return self.loop.cleared(
                 dataclasses.replace(first, libraries=request.all_libraries(first.libraries, libraries()))
@@ -102,14 +105,13 @@ class LoadedWorker:
                     return loaded
             return job and self.submit(worker, job, loan)
 
-        with loan:
-            answer = self.loop.run(prepare, work, again)
+        answer = self.loop.run(prepare, work, again)
         self.loop.retries = self.spec.options.retries
         return answer
 
     @contextlib.contextmanager
     def arguments(self, call: Call, called: Any) -> Iterator[values.Written]:
-        written = request.write(self.spec, call, self._arguments, borrow=True, called=called)
+        written = request.write(self.spec, call, self._arguments, borrow=True, called=called, placed=self._placed)
         try:
             yield written
         finally:
@@ -126,13 +128,13 @@ class LoadedWorker:
             output_dir=output_dir,
             own_output=own_output,
             checkpoint_dir=self._checkpoint,
-            inherited=request.without_defaults(inherited),
+            inherited=inherited,
         )
         return LendingJob(job, written.pickler.generators)
 
     def submit(self, worker: Worker, given: LendingJob, loan: Loan) -> Sealed | BaseException | None:
-        starts = loan.lend({**self._generators, **given.generators})
-        return worker.submit(given.job._replace(inherited=given.job.inherited._replace(generators=starts)), loan)
+        inherited = loan.given_to(given.job.inherited, {**self._generators, **given.generators})
+        return worker.submit(given.job._replace(inherited=inherited), loan)
 
     def open_early(self, sealed: Sealed, report: Report) -> Any:
         try:

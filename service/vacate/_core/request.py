@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vacate_stages.inheritance import settings
-from vacate_stages.inheritance.generators import Generators, Starts
+from vacate_stages.inheritance.generators import Generators
+from vacate_stages.inheritance.placing import Where
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job
 from vacate_stages.reads.recording import Watching
 from vacate_stages.transport import values
@@ -37,6 +38,7 @@ class Request:
     inputs: Path = Path(REQUEST_FILE)  # where a large pickle goes. A map's items go beside it.
     watching: Watching | None = None
     limit_file: str = ""  # as in a job
+    placed: frozenset[Where] = frozenset()  # the data in modules that it brings, which later jobs can leave out
 
     @classmethod
     def write(
@@ -54,12 +56,18 @@ class Request:
         inputs = inputs or folder / REQUEST_FILE
         written = write(spec, call, inputs, borrow=temporary, setup=spec.options.setup, **how)
         code = _code_of(spec, call) if spec.options.learns_budget else ""
-        inherited = inherited if written.pickler.by_name or written.data.imports else without_defaults(inherited)
-        found, generators = written.libraries(spec.function), written.pickler.generators
-        return cls(written.request, folder, output_dir, temporary, found, (), code, None, inherited, generators, inputs)
-
-    def with_starts(self, starts: Starts) -> "Request":
-        return dataclasses.replace(self, inherited=self.inherited._replace(generators=starts))
+        return cls(
+            written.request,
+            folder,
+            output_dir,
+            temporary,
+            libraries=written.libraries(spec.function),
+            code=code,
+            inherited=inherited,
+            generators=written.pickler.generators,
+            inputs=inputs,
+            placed=frozenset(place[:2] for place in written.data.places),
+        )
 
     @property
     def checkpoint_dir(self) -> str:
@@ -106,18 +114,12 @@ def write(spec: StageSpec, call: Call, path: Path, item: int | None = None, **ho
         raise StageError(f"{dataclasses.replace(spec, item=item).who} {error}.") from error.__cause__
 
 
-def inherit(spec: StageSpec, changed: settings.Changed | None = None, *, seeds: bool = True) -> Inherited:
+def inherit(spec: StageSpec, now: settings.Settings | None = None) -> Inherited:
     """Read the settings that a worker takes over. Call it in the user's thread, since some are that thread's own."""
     try:
-        pickled = settings.pickled(settings.changed() if changed is None else changed)
+        return Inherited(settings.pickled(settings.current() if now is None else now, spec.options.env))
     except TransportError as error:
         raise StageError(f"{spec.who} {error}.") from error.__cause__
-    return Inherited(pickled, settings.draw_seeds() if seeds else {})
-
-
-def without_defaults(inherited: Inherited) -> Inherited:
-    """Leave out the libraries whose settings are the defaults. They matter only while users' modules are imported."""
-    return inherited._replace(settings={name: one for name, one in (inherited.settings or {}).items() if one})
 
 
 def all_libraries(*found: frozenset[str] | None) -> frozenset[str] | None:

@@ -36,9 +36,9 @@ MOST_WORKERS = 16
 class _Entry:
     """A worker in the pool, with what is needed to tell whether it is still up to date."""
 
-    def __init__(self, spec: StageSpec, bulk: digests.Bulk, *, is_named: bool) -> None:
+    def __init__(self, spec: StageSpec, *, is_named: bool) -> None:
         self.worker = LoadedWorker(dataclasses.replace(spec, service=WARM), self.note_end)
-        self.bulk, self._is_named = bulk, is_named
+        self._is_named = is_named
         self.brought: dict[Hashable, bytes] = {}  # digests of the classes and modules' data that came with arguments
         self.unreported: Outcome | None = None  # a named worker's memory has stayed, and no call has failed for that
 
@@ -48,7 +48,7 @@ class _Entry:
 
     def note_end(self, outcome: Outcome) -> None:
         """Record the end of a worker for which no call is waiting."""
-        self.bulk, self.unreported = {}, outcome if self._is_named and outcome.error and outcome.unreleased else None
+        self.unreported = outcome if self._is_named and outcome.error and outcome.unreleased else None
         _warn_of(outcome)
 
     def take_unreported(self) -> Outcome | None:
@@ -66,7 +66,7 @@ class _Pool:
         self._lock = threading.RLock()
         self.call_numbers = itertools.count(1)
 
-    def find(self, spec: StageSpec, key: Hashable, bulk: digests.Bulk) -> tuple[_Entry, list[_Entry]]:
+    def find(self, spec: StageSpec, key: Hashable) -> tuple[_Entry, list[_Entry]]:
         """The entry for this call, and any that it replaces."""
         with self._lock:
             found, replaced = self._entries.pop(key, None), []
@@ -75,7 +75,7 @@ class _Pool:
                 live = [one for one in self._entries.values() if not one.worker.outcome]
                 replaced = [one for one in live if _replaces(spec, one.worker.spec)]
                 replaced = replaced or live[: max(0, len(live) + 1 - MOST_WORKERS)]
-                found = _Entry(spec, bulk, is_named=isinstance(key, str))
+                found = _Entry(spec, is_named=isinstance(key, str))
                 atexit.unregister(_release_at_exit)
                 atexit.register(_release_at_exit)  # here, since a worker forgets what was registered before its fork
             self._entries[key] = found
@@ -84,9 +84,6 @@ class _Pool:
     def entries(self, name: str | None = None) -> list[_Entry]:
         with self._lock:
             return [entry for key, entry in self._entries.items() if name in (None, key)]
-
-    def bulk(self) -> digests.Bulk:
-        return {number: one for entry in self.entries() for number, one in entry.bulk.items()}
 
 
 _pool = _Pool()
@@ -99,12 +96,13 @@ def call(
     began, cancel = time.monotonic(), context.cancel
     context = dataclasses.replace(context, inherited=context.inherited or request.inherit(spec))
     try:
-        key, bulk = (name, {}) if name else _key(spec)
+        key = name or _key(spec)
     except Exception:
         return direct.call(spec, args, kwargs, context=context)  # which says what it is that cannot be pickled
-    with cancel.deferring_signals(), contextlib.suppress(NotStarted):
+    with cancel.deferring_signals(), contextlib.suppress(NotStarted), context.lending() as loan:
+        context = dataclasses.replace(context, loan=loan)
         while True:
-            entry, replaced = _pool.find(spec, key, bulk)
+            entry, replaced = _pool.find(spec, key)
             for outcome in _end_all(replaced, cancel):
                 _warn_of(outcome)
             if entry.worker.may_wait_for_us:  # a call of its own either runs, or says what is in its way
@@ -120,7 +118,7 @@ def _call(
 ) -> Outcome | None:
     """Have this entry's worker answer the call. None if it cannot, so that a new worker is needed."""
     worker, loop = entry.worker, entry.worker.loop
-    assert context.inherited
+    assert context.inherited and context.loan
     if worker.outcome:
         return None
 
@@ -139,6 +137,7 @@ def _call(
         answer = worker.run(
             (functools.partial, (spec.function,), {}),
             context.inherited,
+            context.loan,
             output_dir,
             lambda: written.libraries(spec.function),
             worker.job(written, context.inherited, output_dir, own_output=True),
@@ -149,7 +148,6 @@ def _call(
         if loop.exits and has_served_its_turn(loop.exits[-1]):
             worker.close(entry.note_end)
             return None
-        entry.bulk = {}
         return worker.close()
 
 
@@ -162,16 +160,16 @@ def _early(worker: LoadedWorker, answer: Sealed | BaseException, report: Report)
     return Outcome(report, answer)
 
 
-def _key(spec: StageSpec) -> tuple[Hashable, digests.Bulk]:
-    """All that a fresh worker would be started with, and the large objects among that."""
-    known, functions = _pool.bulk(), (spec.function, spec.options.setup)
-    code, bulk = digests.sparing_bulk((*functions, *module_data.find(reach.Reached(functions), known).places), known)
+def _key(spec: StageSpec) -> Hashable:
+    """All that a fresh worker would be started with."""
+    functions = spec.function, spec.options.setup
+    code = digests.of((*functions, *module_data.find(reach.Reached(functions)).places))
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
         cwd = None
     options = {**vars(spec.options), "env": tuple(spec.options.environment().items()), "setup": None}
-    return (code, spec.name, tuple(options.values()), cwd, tuple(sys.path)), bulk
+    return code, spec.name, tuple(options.values()), cwd, tuple(sys.path)
 
 
 def _replaces(spec: StageSpec, earlier: StageSpec) -> bool:
@@ -211,7 +209,6 @@ def _end_all(entries: Sequence[_Entry], cancel: Cancel) -> list[Outcome]:
     outcomes = []
     for entry in (one for one in entries if not one.worker.may_wait_for_us):
         with contextlib.suppress(NotStarted), entry.worker.turn(cancel):
-            entry.bulk = {}
             if entry.worker.loop.worker:
                 outcomes.append(entry.worker.close())
     return outcomes

@@ -27,6 +27,7 @@ class WorkerExit:
     outgrown: Outgrown | None = None  # the learned budget that it failed by
     lost: bool = False  # with its node, so that it has no verdict and nothing that it made may be used
     is_left_to_next: bool = False  # the wait for its memory was cut short, so the next stage reaches its verdict
+    drawn: frozenset[str] = frozenset()  # as in its Leaving message
 
 
 def worst_of(endings: Sequence[WorkerExit], earlier: str = "") -> WorkerExit:

@@ -22,7 +22,7 @@ from .._leases.lease import Siblings
 from .._options import Options
 from .._report import Seconds, Status, report_from_dict
 from .._store.workspace import MANIFEST_FORMAT, GraphRun, Manifest, Shelf
-from . import reads
+from . import draws, reads
 from .keys import Key
 
 
@@ -46,6 +46,7 @@ class WorkspaceDestination:
     def _shelve(self, shelf: Shelf, sealed: Sealed, ended: WorkerExit) -> None:
         workspace, key, attempt = self.run.workspace, self.key, sealed.folder.name
         reads.settle(sealed.folder, self.env)
+        draws.note(sealed.folder, ended.drawn)
         stored = (
             attempt,
             workspace.files(attempt),

@@ -212,8 +212,8 @@ def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:
 
 
 def _function_parts(function: FunctionType, covered: set[tuple[str, str]]) -> list[Any]:
-    used, imports, attributes, *_ = reach.references(function.__code__)
-    namespace = function.__globals__
+    _, imports, attributes, *_ = reach.references(function.__code__)
+    used, namespace = reach.globals_of(function), function.__globals__
     covered.update((str(namespace.get("__name__")), name) for name in used)
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
     todo: list[Any] = [*reach.closure_of(function).values(), *(namespace[name] for name in used if name in namespace)]
@@ -238,6 +238,8 @@ def _reduced(value: Any) -> tuple[Any, list[Any]]:
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
     library = known.owner_of(type(value).__module__)
     try:
+        if library and (content := library.content_of(value)) is not NotImplemented:
+            return ("content", library.name), [content]
         if (reduction := library.reduce(value) if library else NotImplemented) is NotImplemented:
             reduction = reduce(value) if reduce else value.__reduce_ex__(5)
     except Exception as error:

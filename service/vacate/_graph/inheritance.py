@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from vacate_stages import reach
-from vacate_stages.inheritance import generators, module_data, settings
+from vacate_stages.inheritance import module_data, settings
+from vacate_stages.inheritance.generators import Generators
 from vacate_stages.messages import Inherited
 from vacate_stages.transport import values
 
@@ -17,22 +18,25 @@ class Held(NamedTuple):
     """What a step's function and arguments hold."""
 
     code: list[Any]
-    generators: dict[int, Any]
+    generators: Generators
 
 
 class Inheritance:
     """What the steps of one run take over from the caller. Make it in the user's thread, and close it after the run."""
 
     def __init__(self, graph: Graph) -> None:
-        self.settings, self.streams = settings.changed(), Streams()
+        self.settings = settings.current()
         self._graph, self._surveys = graph, dict[int, tuple[Held, Any]]()
-        self._shared = request.inherit(next(iter(graph.steps.values())).call.spec, self.settings)
-        for step in graph.steps.values():
-            self.streams.claim(self.held_by(step).generators, step.slot)
+        by_env = {frozenset(step.call.spec.options.env): step.call.spec for step in graph.steps.values()}
+        self._by_env = {names: request.inherit(spec, self.settings) for names, spec in by_env.items()}
+        held = {step.slot: self.held_by(step).generators for step in graph.steps.values()}
+        self.streams = Streams()
+        for slot, wanted in held.items():
+            self.streams.claim(wanted, slot)
 
     def of(self, step: Step) -> Inherited:
         starts = self.streams.starts(self.held_by(step).generators, step.slot)
-        return self._shared._replace(generators=starts).shifted(generators.seed_from(b"", step.slot) >> 16)
+        return self._by_env[frozenset(step.call.spec.options.env)]._replace(generators=starts)
 
     def held_by(self, step: Step) -> Held:
         """A map's items are left out, since they are read only as it runs."""
@@ -55,7 +59,7 @@ class Inheritance:
             self._surveys[id(value)] = Held([], {}), value  # two shared constants may hold each other
             met = values.survey(value, leave_out if self._graph.shared or not self._graph.is_constant(value) else None)
             places = module_data.find(reach.Reached(met.definitions)).places
-            own = Held(met.definitions, met.generators | (values.survey(places).generators if places else {}))
+            own = Held(met.definitions, {**met.generators, **(values.survey(places).generators if places else {})})
             self._surveys[id(value)] = _together([own, *map(self._survey, shared)]), value
         return self._surveys[id(value)][0]
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from vacate_stages.inheritance import module_data, settings
+from vacate_stages.inheritance.placing import Place, Uncopied
 from vacate_stages.reach import Reached, vars_of
 from vacate_stages.users_code import is_users_file
 
@@ -63,8 +64,8 @@ class _Data:
 
 
 class Keys:
-    def __init__(self, graph: Graph, workspace: Path, changed: settings.Changed) -> None:
-        self._graph, self._workspace, self._settings = graph, workspace, changed
+    def __init__(self, graph: Graph, workspace: Path, now: settings.Settings) -> None:
+        self._graph, self._workspace, self._settings = graph, workspace, now
         self._inherited: dict[tuple[int, ...], dict[str, str]] = {}
         self._shared: dict[int, _Data] = {}
         self._code: dict[int, tuple[str, CodeWalker, Any]] = {}
@@ -171,7 +172,7 @@ class Keys:
         if (ids := tuple(map(id, code))) not in self._inherited:
             reached = Reached(code, whole=[one for one in code if isinstance(one, ModuleType)])
             covered = set[Any]().union(*(self._code[number][1].covered for number in ids))
-            places = module_data.find(reached).places
+            places = list(filter(_may_differ, module_data.find(reached).places))
             data = [
                 (module, path, value)
                 for module, path, value in places
@@ -183,6 +184,11 @@ class Keys:
             found = {"data": data, "settings": settings.for_resume_key(self._settings, reached.names)}
             self._inherited[ids] = {part: CodeWalker().digest(value) for part, value in found.items() if value}
         return self._inherited[ids]
+
+
+def _may_differ(place: Place) -> bool:
+    """Of what is not copied, only code and a dict's keys can be other than the source makes them."""
+    return not isinstance(value := place.value, Uncopied) or value.code is not None or value.keys is not None
 
 
 def _hash(value: object) -> str:

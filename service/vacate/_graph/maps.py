@@ -32,7 +32,7 @@ from .._maps import check_iterables
 from .._report import Report, Status, report_from_dict
 from .._store import items
 from .._store.workspace import FORMAT, MAP_FILE, Manifest
-from . import reads
+from . import draws, reads
 from .destination import WorkspaceDestination, as_published, can_be_judged, reuse, verified_again
 from .keys import Key, Keys
 
@@ -163,6 +163,7 @@ class _RememberedResults(Results):
                 path = values.part(earlier.folder / VALUE_FILE, spool.FIRST_SPOOL_PART + line.spool)
                 if path.exists():
                     self._refer_to({earlier.folder.name})  # from here on, `vacate gc` leaves it alone
+                    draws.note(self.folder, draws.of(earlier.folder))
                 with path.open("rb") as file:
                     sound = file.read(len(spool.HEADER)) == spool.HEADER
                 earlier.spools[line.spool] = (self.new_spool(path), path.stat().st_size) if sound else (0, 0)
@@ -214,6 +215,7 @@ class _RememberedResults(Results):
         self._unfinished.pop(index, None)
 
     def worker_ended(self, worker: int, ending: WorkerExit, *, spoiled: bool) -> None:
+        draws.note(self.folder, ending.drawn)
         baselines = [] if ending.judgement.clear else ending.baselines
         items.note_worker(
             self.folder, items.WorkerNote(worker, baselines, ending.report.to_dict(), ending.judgement, spoiled)

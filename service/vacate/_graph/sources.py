@@ -97,7 +97,7 @@ def is_as_written(module: str, name: str, value: object) -> bool:
     """Whether the module's file gives the name this very literal, so that its fingerprint covers the value."""
     spec = _locate(module)
     binding = [one for one in _statements(spec) if name in one.binds] if spec and _is_users_source(spec) else []
-    return len(binding) == 1 and binding[0].literal == ascii(value)
+    return len(binding) == 1 and binding[0].literal is not None and binding[0].literal == ascii(value)
 
 
 def _literal_in(node: ast.stmt) -> str | None:

@@ -30,7 +30,7 @@ from .._report import Status
 from .._store.checkpoints import Checkpoint
 from .._store.scratch import Scratch
 from .._store.workspace import REFERS_FILE, SHELVES, GraphRun, Manifest
-from . import overlap, reads
+from . import draws, overlap, reads
 from .constants import Constants
 from .destination import WorkspaceDestination, as_published, can_be_judged, exit_in, reuse
 from .graph import Graph, Step, with_values
@@ -59,14 +59,14 @@ class Tasks:
         self.executor = executor
         self.published: dict[Node[Any], Outcome] = {}
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
-        self._inheritance = Inheritance(graph)
-        self._graph, self._keys = graph, Keys(graph, run.workspace.root, self._inheritance.settings)
         self.streams: dict[Step, Stream] = {}  # of the running steps that maps may read as they go
         self.unloadable: set[Node[Any]] = set()  # reused results that have failed to open
         self._discarded: set[Node[Any]] = set()
         manifests = [manifest for _, manifest in run.workspace.manifests()] if resume else []
         self._earlier = {manifest.slot: manifest.parts for manifest in manifests}
         self._shelved, self._keep_going = {manifest.attempt for manifest in manifests}, keep_going
+        self._inheritance = Inheritance(graph)
+        self._graph, self._keys = graph, Keys(graph, run.workspace.root, self._inheritance.settings)
         self._scratch = Scratch()  # arguments can hold credentials, so they stay out of the workspace
         self._scratch.guard()
         self._constants = Constants(
@@ -74,6 +74,8 @@ class Tasks:
         )  # no node sees those
 
     def close(self) -> None:
+        for sealed in filter(None, (one.published for one in self.published.values())):
+            self._inheritance.streams.drawn.update(draws.of(sealed.folder))
         self._inheritance.close()
         self._scratch.close()
 

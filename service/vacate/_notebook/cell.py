@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vacate_stages.inheritance import generators
-from vacate_stages.transport import digests, displays
+from vacate_stages.transport import digests, displays, pickling
 
 TRACEBACK = "_vacate_traceback"  # the attribute of the cell's exception that has IPython's lines for it
 
@@ -24,9 +24,8 @@ class Cell:
 
 
 class Ran(NamedTuple):
-    values: dict[str, Any]  # those that were wanted
-    stayed: dict[str, str | None]  # the other names that the cell has set, each with its value's `origin`
-    changed: list[str]  # those that it was given, and whose objects it has changed in place
+    values: dict[str, Any]  # those that were wanted, and those whose objects the cell has changed in place
+    stayed: dict[str, str | None]  # the other names that the cell has set or changed, each with its value's `origin`
     shown: tuple[dict[str, Any], dict[str, Any]] | None  # its last expression, as IPython formats it
 
 
@@ -49,10 +48,16 @@ def run(cell: Cell, /, **given: Any) -> Ran:
         raise NameError(f"the %%vacate line asks for {name!r}, and the cell has not set it")
     new = {name: one for name, one in namespace.items() if before.get(name, before) is not one}
     stayed = {name: origin(one) for name, one in new.items() if name not in (*cell.wanted, *shell.user_ns_hidden)}
-    changed = [name for name, state in states.items() if state and name not in new and state != _state(given[name])]
+    changed = [
+        name
+        for name, state in states.items()
+        if state and namespace.get(name) is given[name] and state != _state(given[name])
+    ]
+    returning = [*cell.wanted, *(name for name in changed if pickling.can_pickle(given[name], pickling.ResultPickler))]
+    stayed |= {name: None for name in changed if name not in returning}
     is_shown = last and last[-1] is not None and not shell.displayhook.semicolon_at_end_of_expression(cell.source)
     shown = shell.display_formatter.format(last[-1]) if is_shown else None
-    return Ran({name: namespace[name] for name in cell.wanted}, stayed, changed, shown)
+    return Ran({name: namespace[name] for name in returning}, stayed, shown)
 
 
 def origin(value: Any) -> str | None:

@@ -69,23 +69,18 @@ class _Cells:
         number = len(shell.history_manager.input_hist_raw) - 1
         tree = ast.parse(source, f"Cell In[{number}]")
         used = names.needed_by(ast.Module([*tree.body, *ast.parse("; ".join(wanted)).body], []))
+        used |= names.in_queries(tree, namespace)
         own = {name for name in _THE_SHELLS_OWN if namespace.get(name) is shell.user_ns_hidden.get(name)}
         given = {name: namespace[name] for name in sorted(used - own) if name in namespace}
         sent = cell.Cell(source, number, wanted, shell.colors, shell.compile.flags, _outline(tree, namespace))
         spec = StageSpec(cell.run, options.name or f"cell {number}", options, code=(text,))
         ran: cell.Ran = direct.call(spec, (sent,), given).result().value
-        namespace.update(ran.values)
+        changed = {id(given[name]): one for name, one in ran.values.items() if name not in wanted}
+        namespace.update({name: changed[id(one)] for name, one in namespace.items() if id(one) in changed} | ran.values)
         # In any other cell they would have been replaced, so an earlier value must not pass for the new one.
         imported = names.imported_by(tree) & namespace.keys() & ran.stayed.keys()
         same = {name for name in imported if cell.origin(namespace[name]) == ran.stayed[name]}
-        edited = names.edited_by(tree).intersection(ran.changed)
-        for name in (one for one in ran.changed if one not in edited):  # it may be no more than a cache within it
-            print(
-                f"vacate: the cell changed its own copy of {name!r}, and the notebook's is as it was. "
-                f"To keep such changes, begin the cell with `%%vacate {name}`.",
-                file=sys.stderr,
-            )
-        for name in (ran.stayed.keys() - same) | edited:
+        for name in ran.stayed.keys() - same:
             self._stayed[name] = number
             if name in namespace:
                 namespace.setdefault(_EARLIER, {})[name] = namespace.pop(name)

@@ -4,8 +4,10 @@ import ast
 import copy
 import re
 import symtable
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from vacate_stages import reach
 
 _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _EXPANDED = re.compile(r"\$([^\W\d]\w*)|\{(.*?)\}")  # in a shell command or a magic's line
@@ -26,16 +28,13 @@ def imported_by(cell: ast.Module) -> set[str]:
     return {one.asname or one.name.partition(".")[0] for one in aliases}
 
 
-def edited_by(cell: ast.Module) -> set[str]:
-    """The names whose objects it assigns into, as in `rows["x"] = 1` and `total += 1`."""
-    found = set()
-    for one in ast.walk(cell):
-        target: Any = one.target if isinstance(one, ast.AugAssign) else one
-        if not isinstance(getattr(target, "ctx", ast.Load()), ast.Load):
-            while isinstance(target, ast.Attribute | ast.Subscript):
-                target = target.value
-            found.add(getattr(target, "id", ""))
-    return found
+def in_queries(cell: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
+    """The tables and values that only its texts name, as in `duckdb.sql("select * from orders")`."""
+    nodes = list(ast.walk(cell))
+    if reach.EVALUATING.isdisjoint(getattr(one, "attr", None) or getattr(one, "id", None) for one in nodes):
+        return set()
+    values = (one.value if isinstance(one, ast.Constant) else namespace.get(getattr(one, "id", "")) for one in nodes)
+    return reach.named_in((one for one in values if type(one) is str), namespace)
 
 
 class _Needs:

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import users_code
@@ -43,8 +43,8 @@ class Flags(Library):
     name = "absl.flags"
     settings = {"values": Setting(_read, _write, None)}
 
-    def matters_to(self, names: Collection[str]) -> bool:
-        return any(name in names for name in ("FLAGS", "FlagValues", "FlagHolder"))
+    def keyed(self, changed: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        return dict(changed) if any(name in names for name in ("FLAGS", "FlagValues", "FlagHolder")) else {}
 
     def reduce(self, value: Any) -> Any:
         return (_global_flags, ()) if value is getattr(sys.modules.get(self.name), "FLAGS", None) else NotImplemented

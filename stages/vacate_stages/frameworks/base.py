@@ -35,12 +35,15 @@ def by_attribute(path: str, default: Any) -> Setting:
 
 
 class GeneratorKind(NamedTuple):
-    """A class of random generators. Equal states must pickle alike in every process."""
+    """How to handle a class of random generators. Equal states must pickle alike in every process.
 
-    kind: type
+    For a global generator, the functions are given its library's module.
+    """
+
     state_of: Callable[[Any], Any]
     set_state: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
+    next_number: Callable[[Any], object] | None = None  # a quicker way than its state to tell whether it has moved
 
 
 class Library:
@@ -49,6 +52,8 @@ class Library:
     name = ""  # its module
     settings: Mapping[str, Setting] = {}
     unkeyed: Collection[str] = ()  # settings on which no stored result depends
+    prefixes: tuple[str, ...] = ()  # of its environment variables, if they do not begin with its name
+    global_generator: GeneratorKind | None = None
     needs_settings_to_unpickle = False
     keeps_its_globals = False  # a wrapper that it has put around a script's function reads its real state, not a copy
 
@@ -67,19 +72,22 @@ class Library:
     def write_setting(self, module: Any, name: str, value: Any) -> None:
         self.settings[name].write(module, value)
 
-    def matters_to(self, names: Collection[str]) -> bool:
-        """Whether its settings can change the result of code that mentions these attributes and classes."""
+    def reads_variable(self, variable: str) -> bool:
+        """Whether that environment variable may be one of its own."""
+        return variable.startswith(self.prefixes or f"{self.name.upper()}_")
+
+    def keyed(self, changed: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        """The changed settings that can change the result of code that mentions these attributes and classes."""
+        return {name: value for name, value in changed.items() if name not in self.unkeyed}
+
+    def uses_global_generator(self, module: Any) -> bool:
         return True
 
-    def draw_seed(self, module: Any) -> int | None:
-        """A number from its global generator, if it has one that a worker should follow."""
-        return None
+    def follow_pythons_random(self, module: Any) -> None:
+        """Python's global generator has been given another state."""
 
-    def seed(self, module: Any, seed: int) -> None:
-        """Seed its global generator."""
-
-    def generator_kinds(self, module: Any) -> list[GeneratorKind]:
-        return []
+    def generator_kinds(self, module: Any) -> dict[type, GeneratorKind]:
+        return {}
 
     def is_plain(self, value: Any) -> bool:
         """Whether one of its objects is data, as opposed to a model or a handle."""
@@ -88,6 +96,18 @@ class Library:
     def reduce(self, value: Any) -> Any:
         """How one of its objects is pickled for a worker, if not as usual. It may raise RefusedError."""
         return NotImplemented
+
+    def reduce_result(self, value: Any) -> Any:
+        """The same on its way back."""
+        return NotImplemented
+
+    def content_of(self, value: Any) -> Any:
+        """What resume compares in place of one of its objects, if equal objects do not pickle alike."""
+        return NotImplemented
+
+    def outline(self, module: Any, value: Any) -> str | None:
+        """If the value is one of its models: words that change once the model has been changed."""
+        return None
 
 
 class Framework(Library):

@@ -1,15 +1,9 @@
 """Faker: the generator that all its instances share."""
 
-from typing import Any
-
 from .base import Library
+from .standard import pythons_generator
 
 
 class Faker(Library):
     name = "faker.generator"
-
-    def draw_seed(self, module: Any) -> int:
-        return int(module.random.getrandbits(62))
-
-    def seed(self, module: Any, seed: int) -> None:
-        module.random.seed(seed)
+    global_generator = pythons_generator(lambda module: module.random)

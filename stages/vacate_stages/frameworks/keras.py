@@ -4,6 +4,7 @@ import random
 from typing import Any
 
 from .base import Library, Setting, by_functions
+from .standard import pythons_generator
 
 _COMMON = {
     "floatx": by_functions("backend.floatx", "backend.set_floatx", "float32"),
@@ -41,12 +42,17 @@ class Keras(Library):
     }
     unkeyed = ("random_seed",)
 
-    def draw_seed(self, module: Any) -> int | None:
-        return 0 if hasattr(module, "ops") else None
+    def follow_pythons_random(self, module: Any) -> None:
+        """Keras 3 has its own generator on the device, and makes the next one from Python's."""
+        if hasattr(module, "ops"):
+            _state(module).set_global_attribute("global_seed_generator", None)
 
-    def seed(self, module: Any, seed: int) -> None:
-        """Have Keras make its next generator from Python's global one."""
-        _state(module).set_global_attribute("global_seed_generator", None)
+
+def _seed_source(keras: Any) -> random.Random:
+    """Keras 2 has one only in a thread that has called set_random_seed."""
+    holder = keras.src.backend._SEED_GENERATOR
+    holder.generator = found = getattr(holder, "generator", None) or random.Random()
+    return found
 
 
 class TfKeras(Library):
@@ -58,10 +64,7 @@ class TfKeras(Library):
             None,
         )
     }
+    global_generator = pythons_generator(_seed_source)
 
-    def draw_seed(self, module: Any) -> int | None:
-        generator = getattr(module.src.backend._SEED_GENERATOR, "generator", None)
-        return generator.getrandbits(62) if generator else None
-
-    def seed(self, module: Any, seed: int) -> None:
-        module.src.backend._SEED_GENERATOR.generator = random.Random(seed)
+    def uses_global_generator(self, module: Any) -> bool:
+        return bool(getattr(module.src.backend._SEED_GENERATOR, "generator", None))

@@ -3,7 +3,25 @@
 import sys
 from typing import Any
 
-from . import FRAMEWORKS, absl, faker, gin, keras, matplotlib, mlflow, numpy, optuna, pandas, sklearn, standard, wandb
+from . import (
+    FRAMEWORKS,
+    absl,
+    datasets,
+    faker,
+    gin,
+    hydra,
+    keras,
+    keras_tuner,
+    matplotlib,
+    mlflow,
+    numpy,
+    omegaconf,
+    optuna,
+    pandas,
+    sklearn,
+    standard,
+    wandb,
+)
 from .base import Library
 
 LIBRARIES: dict[str, Library] = {
@@ -25,6 +43,10 @@ LIBRARIES: dict[str, Library] = {
         mlflow.MLflow(),
         wandb.WeightsAndBiases(),
         optuna.Optuna(),
+        keras_tuner.KerasTuner(),
+        omegaconf.OmegaConf(),
+        hydra.Hydra(),
+        datasets.Datasets(),
     )
 }
 _BY_PACKAGE = {name.partition(".")[0]: library for name, library in reversed(LIBRARIES.items())}

@@ -1,6 +1,6 @@
 """Matplotlib: its rcParams, and so the style that the caller has chosen."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .base import Library
@@ -10,6 +10,7 @@ _OF_THE_PROCESS = frozenset({"backend", "backend_fallback", "interactive"})
 
 class Matplotlib(Library):
     name = "matplotlib"
+    prefixes = ("MPL", "MATPLOTLIB")
 
     def read_settings(self, module: Any) -> dict[str, Any]:
         """Read rcParams as a plain dict, since Matplotlib's own way to read them would choose a backend."""
@@ -21,5 +22,5 @@ class Matplotlib(Library):
     def write_setting(self, module: Any, name: str, value: Any) -> None:
         module.rcParams[name] = value
 
-    def matters_to(self, names: Collection[str]) -> bool:
-        return "savefig" in names
+    def keyed(self, changed: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        return dict(changed) if "savefig" in names else {}

@@ -25,16 +25,27 @@ class NumPy(Library):
     }
 
 
+def _set_global_state(random: Any, state: dict[str, Any]) -> None:
+    if type(random.get_bit_generator()).__name__ != state["bit_generator"]:
+        random.set_bit_generator(getattr(random, state["bit_generator"])())
+    random.set_state(state)
+
+
+def _set_spawned(sequence: Any, count: int) -> None:
+    """A SeedSequence changes only in how many children it has spawned, which must fit in 32 bits."""
+    sequence.__init__(**sequence.state | {"n_children_spawned": count})
+
+
 class NumPyRandom(Library):
     name = "numpy.random"
+    global_generator = GeneratorKind(
+        lambda random: random.get_state(legacy=False),
+        _set_global_state,
+        lambda random, seed: random.seed(divmod(seed, 1 << 32)),
+        lambda random: random.random_sample(),
+    )
 
-    def draw_seed(self, module: Any) -> int:
-        return int(module.randint(1 << 62, dtype="int64"))
-
-    def seed(self, module: Any, seed: int) -> None:
-        module.seed(divmod(seed, 1 << 32))
-
-    def generator_kinds(self, module: Any) -> list[GeneratorKind]:
+    def generator_kinds(self, module: Any) -> dict[type, GeneratorKind]:
         """A Generator has no state but that of its BitGenerator."""
 
         def seed_bits(bits: Any, seed: int) -> None:
@@ -43,7 +54,11 @@ class NumPyRandom(Library):
         def seed_legacy(legacy: Any, seed: int) -> None:
             legacy.__setstate__(module.RandomState(type(legacy._bit_generator)(seed)).__getstate__())
 
-        return [
-            GeneratorKind(kind, lambda one: one.__getstate__(), lambda one, state: one.__setstate__(state), seed)
-            for kind, seed in ((module.BitGenerator, seed_bits), (module.RandomState, seed_legacy))
-        ]
+        by_pickle = (lambda one: one.__getstate__()), (lambda one, state: one.__setstate__(state))
+        return {
+            module.BitGenerator: GeneratorKind(*by_pickle, seed_bits),
+            module.RandomState: GeneratorKind(*by_pickle, seed_legacy),
+            module.SeedSequence: GeneratorKind(
+                lambda one: one.n_children_spawned, _set_spawned, lambda one, seed: _set_spawned(one, seed >> 32)
+            ),
+        }

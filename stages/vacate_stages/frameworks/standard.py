@@ -1,28 +1,27 @@
 """Python's own random numbers and decimal arithmetic."""
 
+from collections.abc import Callable
 from typing import Any
 
 from .base import GeneratorKind, Library, Setting
 
 
+def pythons_generator(find: Callable[[Any], Any]) -> GeneratorKind:
+    """For a `random.Random` that `find` leads to."""
+    return GeneratorKind(
+        lambda owner: find(owner).getstate(),
+        lambda owner, state: find(owner).setstate(state),
+        lambda owner, seed: find(owner).seed(seed),
+        lambda owner: find(owner).random(),
+    )
+
+
 class Random(Library):
     name = "random"
+    global_generator = pythons_generator(lambda random: random._inst)
 
-    def draw_seed(self, module: Any) -> int:
-        return int(module.getrandbits(62))
-
-    def seed(self, module: Any, seed: int) -> None:
-        module.seed(seed)
-
-    def generator_kinds(self, module: Any) -> list[GeneratorKind]:
-        return [
-            GeneratorKind(
-                module.Random,
-                lambda one: one.getstate(),
-                lambda one, state: one.setstate(state),
-                lambda one, seed: one.seed(seed),
-            )
-        ]
+    def generator_kinds(self, module: Any) -> dict[type, GeneratorKind]:
+        return {module.Random: pythons_generator(lambda one: one)}
 
 
 def _of_context(field: str, default: Any) -> Setting:

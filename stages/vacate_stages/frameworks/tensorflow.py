@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from ..limits.caps import CAPS, Cap, for_ordinal, measured, preallocates
-from .base import Framework, RefusedError, Setting, by_functions
+from .base import Framework, GeneratorKind, RefusedError, Setting, by_functions
 
 _CONTEXT = "tensorflow.python.eager.context"
 _OUT_OF_MEMORY = re.compile(
@@ -49,9 +49,30 @@ def _numpy_behavior(tf: Any) -> tuple[bool, str] | None:
     )
 
 
+def _random_state(tf: Any) -> tuple[Any, Any] | None:
+    context = getattr(sys.modules.get(_CONTEXT), "_context", None)
+    return (context._seed, context._rng.getstate()) if context and context._seed is not None else None
+
+
+def _set_random_state(tf: Any, state: tuple[Any, Any] | None) -> None:
+    context = sys.modules[_CONTEXT].context()
+    if state is None or state[1] == random.Random(int(state[0])).getstate():  # set_seed has just been called
+        context._set_global_seed(state and state[0])
+    else:
+        context._seed, context._rng = state[0], random.Random()
+        context._rng.setstate(state[1])
+
+
+def _seed(tf: Any, seed: int) -> None:
+    """set_seed would also make every traced function repeat the last job's numbers."""
+    context = sys.modules[_CONTEXT].context()
+    context._seed, context._rng = seed, random.Random(seed)
+
+
 class TensorFlow(Framework):
     name = "tensorflow"
     capped_module = _CONTEXT
+    prefixes = ("TF_",)
     settings = {
         "op_determinism": Setting(
             lambda tf: sys.modules["tensorflow.python.framework.config"].is_op_determinism_enabled(),
@@ -76,16 +97,12 @@ class TensorFlow(Framework):
         "inter_op_threads": _of_context("_inter_op_parallelism_threads", "threading.set_inter_op_parallelism_threads"),
     }
     unkeyed = ("intra_op_threads", "inter_op_threads")
+    global_generator = GeneratorKind(_random_state, _set_random_state, _seed)
     needs_settings_to_unpickle = True  # a tensor among the arguments starts it, and then its threads are fixed
 
-    def draw_seed(self, module: Any) -> int | None:
-        context = getattr(sys.modules.get(_CONTEXT), "_context", None)
-        return context._rng.getrandbits(62) if context and context._seed is not None else None
-
-    def seed(self, module: Any, seed: int) -> None:
-        """set_seed would also make every traced function repeat the last job's numbers."""
-        context = sys.modules[_CONTEXT].context()
-        context._seed, context._rng = seed, random.Random(seed)
+    def uses_global_generator(self, module: Any) -> bool:
+        """Without a seed, each of its random operations seeds itself."""
+        return _random_state(module) is not None
 
     def configure(self, env: MutableMapping[str, str], caps: Sequence[Cap]) -> None:
         env["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if preallocates(env) else "true"  # "1" and "True" are ignored

@@ -1,5 +1,6 @@
 """PyTorch: it grows by itself, and takes its cap by API once CUDA starts."""
 
+import ctypes
 import os
 import re
 import sys
@@ -7,7 +8,7 @@ import threading
 import time
 from collections.abc import Collection
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..limits.caps import for_ordinal
 from .base import Framework, GeneratorKind, Setting, by_attribute, by_functions
@@ -52,6 +53,54 @@ def _set_threads(torch: Any, value: tuple[int, str | None]) -> None:
         torch.set_num_threads(value[0])
 
 
+def _state_of(generator: Any) -> bytes:
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def _set_state(generator: Any, state: bytes) -> None:
+    torch = sys.modules["torch"]
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8).cpu())
+
+
+class _CudaState(NamedTuple):
+    """The state of CUDA's generators. Until CUDA starts, it waits in the place of PyTorch's own call to seed them."""
+
+    seed: int
+    offset: int  # how far the numbers of that seed have been used
+
+    def __call__(self) -> None:
+        for generator in sys.modules["torch"].cuda.default_generators:
+            generator.manual_seed(self.seed)
+            generator.set_offset(self.offset)
+
+
+def _cuda_state(torch: Any) -> _CudaState:
+    """It does not start CUDA."""
+    if all_devices := torch.cuda.is_initialized() and torch.cuda.default_generators:
+        return _CudaState(all_devices[0].initial_seed(), max(one.get_offset() for one in all_devices))
+    waiting = (torch.cuda._lazy_seed_tracker.manual_seed_all_cb or [None])[0]
+    return waiting if isinstance(waiting, _CudaState) else _CudaState(torch.initial_seed(), 0)
+
+
+def _set_cuda_state(torch: Any, state: _CudaState) -> None:
+    if torch.cuda.is_initialized():
+        state()
+    else:
+        torch.cuda._lazy_seed_tracker.queue_seed_all(state, [])
+
+
+def _set_global_state(torch: Any, state: tuple[bytes, int, int]) -> None:
+    _set_state(torch.default_generator, state[0])
+    _set_cuda_state(torch, _CudaState(*state[1:]))
+
+
+def _seed_global(torch: Any, seed: int) -> None:
+    """It is much quicker than torch.manual_seed, which notes a traceback for each kind of device."""
+    torch.default_generator.manual_seed(seed)
+    _set_cuda_state(torch, _CudaState(seed, 0))
+
+
 class Torch(Framework):
     name = "torch"
     capped_module = "torch"
@@ -89,27 +138,27 @@ class Torch(Framework):
         ),
     }
     unkeyed = ("threads",)
+    global_generator = GeneratorKind(
+        lambda torch: (_state_of(torch.default_generator), *_cuda_state(torch)), _set_global_state, _seed_global
+    )
 
-    def draw_seed(self, module: Any) -> int:
-        return int(module.empty((), dtype=module.int64, device="cpu").random_(1 << 62))
+    def uses_global_generator(self, module: Any) -> bool:
+        return isinstance(module.cuda._lazy_seed_tracker.call_order, list)
 
-    def seed(self, module: Any, seed: int) -> None:
-        module.manual_seed(seed)
-
-    def generator_kinds(self, module: Any) -> list[GeneratorKind]:
-        def set_state(generator: Any, state: bytes) -> None:
-            generator.set_state(module.frombuffer(bytearray(state), dtype=module.uint8).cpu())
-
-        return [
-            GeneratorKind(
-                module.Generator, lambda one: bytes(one.get_state().tolist()), set_state, module.Generator.manual_seed
-            )
-        ]
+    def generator_kinds(self, module: Any) -> dict[type, GeneratorKind]:
+        return {module.Generator: GeneratorKind(_state_of, _set_state, module.Generator.manual_seed)}
 
     def is_plain(self, value: Any) -> bool:
         torch = sys.modules["torch"]
         is_constant = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
         return is_constant or type(value) in (torch.dtype, torch.device, torch.Size)
+
+    def outline(self, module: Any, value: Any) -> str | None:
+        """PyTorch counts the writes to each tensor, so this reads no weights."""
+        if not issubclass(type(value), getattr(getattr(module, "nn", None), "Module", ())):
+            return None
+        writes = sum(one._version for one in value.parameters() if not one.is_inference())
+        return f"a model in {'training' if value.training else 'eval'} mode with {writes} writes to its weights"
 
     def apply_caps(self, module: ModuleType) -> None:
         # The variable for this is new, and older releases reject keys that they do not know.

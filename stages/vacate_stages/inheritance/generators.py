@@ -1,22 +1,42 @@
-"""Random generator objects. A worker has only a copy, so each job says what state that copy starts from."""
+"""Random generators: objects, and each library's global one. Each job says where the worker's copy starts."""
 
+import contextlib
 import hashlib
 import importlib
 import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..frameworks import known
 from ..frameworks.base import GeneratorKind
 
-Generators = Mapping[int, Any]  # by their ids in the caller
-Starts = Mapping[int, bytes | int]  # for each of them, a state or a seed
+Key = int | str  # an object's id in the caller, or the name of a library
+Start = bytes | int  # a state or a seed
+Generators = Mapping[Key, Any]
+Starts = Mapping[Key, Start]
 
 _GLOBAL = {"random": "_inst", "numpy.random.mtrand": "_rand", "torch": "default_generator", "faker.generator": "random"}
 _GLOBAL_KINDS = frozenset({"Random", "RandomState", "Generator"})
-_CLASS_NAMES = _GLOBAL_KINDS | {"BitGenerator"}
-_copies: dict[int, Any] = {}  # in a worker
+_CLASS_NAMES = _GLOBAL_KINDS | {"BitGenerator", "SeedSequence"}
+_copies: dict[Key, Any] = {}  # in a worker
+
+
+class Global(NamedTuple):
+    """Stands for a library's global generator."""
+
+    kind: GeneratorKind
+    module: Any
+
+
+def global_ones() -> dict[Key, Global]:
+    """Those that a worker should follow."""
+    found: dict[Key, Global] = {}
+    for library, module in known.imported():
+        with contextlib.suppress(AttributeError):  # it is some other module of that name, or a stand-in in a test
+            if library.global_generator and library.uses_global_generator(module):
+                found[library.name] = Global(library.global_generator, module)
+    return found
 
 
 def home_of(value: object) -> str | None:
@@ -35,30 +55,35 @@ def kind_of(value: object) -> GeneratorKind | None:
     names = {base.__name__ for base in bases}
     if names.isdisjoint(_CLASS_NAMES) or "SystemRandom" in names:
         return None
-    kinds = (kind for library, module in known.imported() for kind in library.generator_kinds(module))
-    return next((kind for kind in kinds if kind.kind in bases), None)
+    kinds = (pair for library, module in known.imported() for pair in library.generator_kinds(module).items())
+    return next((kind for base, kind in kinds if base in bases), None)
 
 
-def _kind(generator: object) -> GeneratorKind:
+def _with_kind(generator: Any) -> tuple[GeneratorKind, Any]:
+    if type(generator) is Global:
+        return generator
     kind = kind_of(generator)
     assert kind
-    return kind
+    return kind, generator
 
 
 def state_of(generator: object) -> bytes:
-    return pickle.dumps(_kind(generator).state_of(generator), 5)
+    kind, generator = _with_kind(generator)
+    return pickle.dumps(kind.state_of(generator), 5)
 
 
-def start(generator: object, where: bytes | int) -> None:
+def start(generator: object, where: Start) -> None:
+    kind, generator = _with_kind(generator)
     if isinstance(where, int):
-        _kind(generator).seed(generator, where)
+        kind.seed(generator, where)
     else:
-        _kind(generator).set_state(generator, pickle.loads(where))
+        kind.set_state(generator, pickle.loads(where))
 
 
-def seed_from(state: bytes, salt: object) -> int:
-    """A seed for a stream that is independent of this state's own, and of that for any other salt."""
-    return int.from_bytes(hashlib.sha256(state + ascii(salt).encode()).digest()[:8]) >> 1
+def seed_from(where: Start, salt: object) -> int:
+    """A seed for a stream that is independent of this one, and of that for any other salt."""
+    given = where.to_bytes(8) if isinstance(where, int) else where
+    return int.from_bytes(hashlib.sha256(given + ascii(salt).encode()).digest()[:8]) >> 1
 
 
 def reduced(generator: Any) -> tuple[Any, ...]:
@@ -73,21 +98,10 @@ def _arrive(number: int, make: Callable[..., Any], args: tuple[Any, ...]) -> Any
     return _copies[number]
 
 
-def start_copies(starts: Starts) -> None:
-    for number in starts.keys() & _copies.keys():
-        start(_copies[number], starts[number])
+def copies() -> Generators:
+    return _copies
 
 
-def states_of_copies(starts: Starts) -> dict[int, bytes]:
-    """The states of the worker's copies that went on from their original's state."""
-    lent = (number for number, where in starts.items() if isinstance(where, bytes) and number in _copies)
-    return {number: state_of(_copies[number]) for number in lent}
-
-
-def copies() -> frozenset[int]:
-    return frozenset(_copies)
-
-
-def forget_copies(*, but: Collection[int]) -> None:
+def forget_copies(*, but: Collection[Key]) -> None:
     for number in _copies.keys() - but:
         del _copies[number]

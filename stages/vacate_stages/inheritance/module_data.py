@@ -1,64 +1,69 @@
-"""The plain data that a stage's code reaches in the user's own modules, which the worker imports afresh."""
+"""What a stage's code reaches in the user's own modules, which the worker imports afresh.
 
-import argparse
+Plain data is copied. Anything else is described, so that the worker can check what its import has made.
+"""
+
 import collections
 import contextlib
 import contextvars
-import dataclasses
 import enum
 import functools
 import inspect
-import pickle
 import sys
-import threading
 from collections.abc import Collection, Iterator
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import reach, users_code
-from ..frameworks import known
-from ..transport.pickle_errors import Nowhere
 from ..transport.pickling import is_importable
-from . import generators
-from .placing import CALL, InContext, ModuleData, Path, Place, follow
-
-LARGE_ARRAY = 1 << 20  # bytes; a value with more in its arrays stays the worker's own
-_FEW = 100  # a container with no more members is judged member by member
-_MOST_MIXED = 1000  # a larger container that is not all plain is a cache, not a configuration
-_PLAIN_PACKAGES = frozenset(
-    "abc argparse builtins collections datetime decimal enum fractions ipaddress pathlib re types typing uuid zoneinfo "  # noqa: SIM905
-    "numpy pandas pyarrow easydict ml_collections omegaconf pydantic pydantic_core pydantic_settings yacs".split()
-)
-_Where = tuple[str, Path]
-_CACHED = type(functools.cache(abs))
-_TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
-
+from . import outlines, plain
+from .placing import CALL, KEY_TYPES, ByName, InContext, ModuleData, Path, Place, Uncopied, Where, follow
 
 NONE = ModuleData([], [])
+_CACHED = type(functools.cache(abs))
+_TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-def find(reached: reach.Reached, known_plain: Collection[int] = ()) -> ModuleData:
-    """`known_plain` has the ids of large objects that need not be looked through again."""
+def find(reached: reach.Reached, but: Collection[Where] = ()) -> ModuleData:
+    """`but` has the places that the worker is given in any case."""
     if not reached.variables:
         return NONE
-    found: dict[tuple[str, Path], Any] = {}
-    staying: dict[tuple[str, Path], Any] = {}
+    found: dict[Where, Any] = {}
+    staying: dict[Where, Any] = {}
     importable = functools.cache(is_importable)
     for owner, name, value in reached.variables:
         home = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
         within = () if home is owner else tuple(owner.__qualname__.split("."))
-        if home and importable(home) and follow(home, within, None) is owner and not isinstance(owner, enum.EnumType):
-            for path, part, is_plain in _split((*within, name), value, known_plain):
+        if not home or (home.__name__, whole := (*within, name)) in but or _is_defined_at(home, whole, value):
+            continue
+        if importable(home) and follow(home, within, None) is owner and not isinstance(owner, enum.EnumType):
+            for path, part, is_plain in _split(whole, value):
                 (found if is_plain else staying)[home.__name__, path] = part
-    kept_back = {where for one in staying.items() for where in _belonging_to(*one, found, reached)}
-    places = [Place(*where, found[where]) for where in sorted(found.keys() - kept_back, key=ascii)]
+    handles = (
+        where for where, value in staying.items() if not outlines.is_code(value) or _is_made_later(where, reached)
+    )
+    for flag in {one for where in handles for one in _flags_of(where, found, reached)}:
+        found.pop(flag, None)
+    found |= {where: _uncopied(where, value, reached) for where, value in staying.items()}
+    places = [Place(*where, found[where]) for where in sorted(found, key=ascii)]
     late = (module.__name__ for module in reached.imported_late if places and importable(module))
     return ModuleData(places, sorted({*(place.module for place in places), *late}))
 
 
-def _belonging_to(where: _Where, own: Any, found: dict[_Where, Any], reached: reach.Reached) -> Iterator[_Where]:
-    """The plain data that would be wrong beside the worker's `own` model, handle or large array."""
+def _is_defined_at(home: ModuleType, path: Path, value: Any) -> bool:
+    """Whether the variable holds what a `def`, a `class` or an `import` of that very name makes, as most do."""
+    if issubclass(type(value), ModuleType):
+        return str(reach.vars_of(value).get("__name__")).rpartition(".")[2] == path[-1]
+    if issubclass(type(value), type):
+        return bool(value.__module__ == home.__name__ and tuple(value.__qualname__.split(".")) == path)
+    function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+    if type(function) is not FunctionType or not set(function.__code__.co_freevars) <= {"__class__"}:
+        return False
+    return function.__globals__ is vars(home) and tuple(function.__code__.co_qualname.split(".")) == path
+
+
+def _flags_of(where: Where, found: dict[Where, Any], reached: reach.Reached) -> Iterator[Where]:
+    """The plain data that would be wrong beside the worker's own model or handle, such as a `loaded` flag."""
     module, (*parent, name) = where
     functions = reached.assigning[None if parent else module]
     for sets, mentions in functions:
@@ -67,49 +72,93 @@ def _belonging_to(where: _Where, own: Any, found: dict[_Where, Any], reached: re
         for other in ((module, (*parent, one)) for one in sets):
             if name in sets or (is_loader and type(found.get(other)) is bool):
                 yield other
-    if hasattr(type(own), "shape") and (rows := tuple(own.shape)[:1]):  # as its labels would be
-        for other, value in found.items():
-            length = (len(value),) if type(value) is list else tuple(getattr(value, "shape", ()))[:1]
-            if other[0] == module and length == rows:
-                yield other
 
 
-def _split(path: Path, value: Any, known_plain: Collection[int]) -> Iterator[tuple[Path, Any, bool]]:
-    """The value if it is plain, or else its parts, each with whether it is."""
+def _is_made_later(where: Where, reached: reach.Reached) -> bool:
+    """Whether the stage's own code assigns the variable or fills it, as a loader or a cache does."""
+    module, path = where
+    name = next(step for step in reversed(path) if isinstance(step, str))
+    if name == "cell_contents":
+        return reached.assigns_closures
+    assigned = (sets for sets, _ in (*reached.assigning[None], *reached.assigning[module]))
+    return name in reached.filled or any(name in sets for sets in assigned)
+
+
+def _uncopied(where: Where, value: Any, reached: reach.Reached) -> Uncopied:
+    outline, is_code = outlines.of(value), outlines.is_code(value)
+    keys = [key for key in dict.keys(value) if isinstance(key, KEY_TYPES)] if _is_looked_into(value) else None
+    keys = keys and [*filter(plain.is_plain, keys)]
+    code = (_by_name(value, where) or (value if _travels(value) else None)) if is_code else None
+    return Uncopied(outline, _is_made_later(where, reached), type(value) is FunctionType, code, keys)
+
+
+def _by_name(code: Any, where: Where) -> ByName | None:
+    """Another name for it that a worker can import."""
+    if issubclass(type(code), ModuleType):
+        is_known = sys.modules.get(name := str(reach.vars_of(code).get("__name__"))) is code
+        return ByName(name, ()) if is_known and is_importable(code) else None
+    if (home := sys.modules.get(str(getattr(code, "__module__", None)))) and is_importable(home):
+        for attribute in ("__qualname__", "__name__"):
+            name_there = ByName(home.__name__, tuple(str(getattr(code, attribute, "")).split(".")))
+            if name_there != where and (
+                (found := follow(home, name_there.path, None)) is code or _is_bound(found, code)
+            ):
+                return name_there
+    return None
+
+
+def _is_bound(one: Any, other: Any) -> bool:
+    """Whether both are the same method of the same class, which each look-up makes anew."""
+    return inspect.ismethod(one) and inspect.ismethod(other) and one == other
+
+
+def _travels(code: Any) -> bool:
+    inner = code.__func__ if type(code) in (staticmethod, classmethod) else code
+    return plain.travels_by_value(inner.fget if type(inner) is property else inner)
+
+
+def _split(path: Path, value: Any) -> Iterator[tuple[Path, Any, bool]]:
+    """The value if it is plain, or else it and its parts, each with whether it is."""
     todo, seen = [(path, value)], set[int]()
     for path, value in todo:
         if type(value) is contextvars.ContextVar:
             with contextlib.suppress(LookupError):
-                yield path, InContext(value.get()), _is_plain(value.get(), known_plain)
-        elif type(value) is FunctionType and users_code.is_users_definition(value) and id(value) not in seen:
-            seen.add(id(value))
-            for at, name in enumerate(value.__code__.co_freevars):
-                if name in (closure := reach.closure_of(value)):
-                    todo.append(((*path, "__closure__", (at,), "cell_contents"), closure[name]))
-        elif type(value) is _CACHED and _has_its_one_value(value) and _is_plain(value(), known_plain):
+                if plain.is_plain(value.get()):
+                    yield path, InContext(value.get()), True
+        elif type(value) is _CACHED and _has_its_one_value(value) and plain.is_plain(value()):
             yield (*path, CALL), value(), True
-        elif _is_code(value):
-            continue
-        elif type(value) is collections.defaultdict and _is_plain(items := dict(value), known_plain):
+        elif outlines.is_code(value):
+            yield path, value, False
+            if _has_variables(value) and id(value) not in seen:
+                seen.add(id(value))
+                closure, names = reach.closure_of(value), value.__code__.co_freevars
+                todo += [
+                    ((*path, "__closure__", (names.index(name),), "cell_contents"), closure[name]) for name in closure
+                ]
+        elif type(value) is collections.defaultdict and plain.is_plain(items := dict(value)):
             yield path, items if _is_local(value.default_factory) else value, True
-        elif _is_plain(value, known_plain):
+        elif plain.is_plain(value):
             yield path, value, True
         elif id(value) not in seen:
             seen.add(id(value))
             yield path, value, False
-            if issubclass(type(value), dict) and len(value) <= _MOST_MIXED:
-                todo += [((*path, (key,)), one) for key, one in list(dict.items(value)) if _is_plain(key, ())]
-            elif type(value) in (tuple, list) and len(value) <= _FEW:  # such as a function's defaults
+            if _is_looked_into(value):
+                todo += [((*path, (key,)), one) for key, one in list(dict.items(value)) if plain.is_plain(key)]
+            elif type(value) in (tuple, list) and len(value) <= outlines.MOST_KEYS:  # such as a function's defaults
                 todo += [((*path, (at,)), one) for at, one in enumerate(value)]
-            elif _is_record(value):
+            elif plain.is_record(value):
                 todo += [((*path, name), one) for name, one in reach.vars_of(value).items()]
 
 
-def _is_code(value: Any) -> bool:
-    """A method of plain data, as in `lookup = TABLE.get`, goes with that data."""
-    if type(value) in (MethodType, BuiltinMethodType):
-        return value.__self__ is None or issubclass(type(value.__self__), _CODE)
-    return issubclass(type(value), _CODE) or (callable(value) and "__wrapped__" in reach.vars_of(value))
+def _has_variables(code: Any) -> bool:
+    return type(code) is FunctionType and bool(code.__closure__) and users_code.is_users_definition(code)
+
+
+def _is_looked_into(value: Any) -> bool:
+    """`sys.modules` and a module's globals belong to their process."""
+    if not issubclass(type(value), dict) or value is sys.modules:
+        return False
+    return dict.__len__(value) <= outlines.MOST_KEYS and not dict.__contains__(value, "__spec__")
 
 
 def _has_its_one_value(cached: Any) -> bool:
@@ -121,65 +170,3 @@ def _has_its_one_value(cached: Any) -> bool:
 
 def _is_local(factory: Any) -> bool:
     return "<" in getattr(factory, "__qualname__", "<") and factory is not None
-
-
-def _is_record(value: Any) -> bool:
-    kind: Any = type(value)
-    if issubclass(kind, SimpleNamespace | argparse.Namespace | threading.local):
-        return True
-    return users_code.is_users_definition(kind) and _is_of_plain_class(kind)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_of_plain_class(kind: type) -> bool:
-    if hasattr(kind, "__del__"):  # it is a handle, and its copy's end could remove what the caller's stands for
-        return False
-    bases = (base for base in kind.__mro__ if not users_code.is_users_definition(base))
-    return all(dataclasses.is_dataclass(base) or base.__module__.partition(".")[0] in _PLAIN_PACKAGES for base in bases)
-
-
-def _is_plain(value: Any, known_plain: Collection[int]) -> bool:
-    def members(one: Any) -> Collection[Any]:
-        is_small = type(one) in (dict, list, tuple) and len(one) <= _FEW
-        return ([*one, *one.values()] if type(one) is dict else one) if is_small else ()
-
-    if type(value) in (bytes, bytearray):
-        return len(value) <= LARGE_ARRAY
-    parts = (one for one in reach.walk([value], members) if type(one) not in reach.ATOMS and not members(one))
-    try:
-        if unknown := [one for one in parts if id(one) not in known_plain]:
-            _PlainPickler(Nowhere(), 5, buffer_callback=lambda _: False).dump(unknown)
-    except Exception:
-        return False
-    return True
-
-
-@functools.lru_cache(maxsize=256)
-def _may_not_unpickle(kind: type) -> bool:
-    """Such a record is then carried attribute by attribute."""
-    own = {name for base in kind.__mro__ if users_code.is_users_definition(base) for name in vars(base)}
-    is_built_in = issubclass(kind, tuple | enum.Enum)
-    return not is_built_in and bool(own & {"__new__", "__getattr__"}) and not own & {"__reduce__", "__setstate__"}
-
-
-class _PlainPickler(pickle.Pickler):
-    """Fails at whatever is not plain. It is not asked about built-in containers, so it is quick."""
-
-    array_bytes = 0
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind: Any = type(obj)
-        library = known.owner_of(kind.__module__)
-        if issubclass(kind, _CODE):
-            return NotImplemented
-        if generators.kind_of(obj):
-            return int, ()
-        is_leaf = library is not None and library.is_plain(obj)
-        if kind is object or not (is_leaf or _is_of_plain_class(kind)):
-            raise TypeError  # a bare object is a sentinel, whose copy would not be it
-        self.array_bytes += int(obj.nbytes) if hasattr(kind, "nbytes") and hasattr(kind, "__len__") else 0
-        if self.array_bytes > LARGE_ARRAY or _may_not_unpickle(kind):
-            raise TypeError
-        if is_leaf:
-            return int, ()
-        return NotImplemented

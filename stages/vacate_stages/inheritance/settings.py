@@ -1,9 +1,10 @@
-"""Libraries' settings and seeds: read in the calling thread, and applied in the worker. Neither imports a library."""
+"""Libraries' settings: read in the calling thread, and applied in the worker. Neither imports a library."""
 
 import contextlib
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,23 +15,31 @@ from ..messages import Inherited
 from ..transport import pickling
 from ..transport.pickle_errors import TransportError
 
-Changed = Mapping[str, Mapping[str, Any]]  # for each imported library, the settings that differ from their defaults
+Settings = Mapping[str, Mapping[str, Any]]  # for each imported library
 
 
-def changed() -> Changed:
+def current() -> Settings:
     found = {}
     for library, module in known.imported():
         with contextlib.suppress(AttributeError):  # it is some other module of that name, or a stand-in in a test
             if now := library.read_settings(module):
-                found[library.name] = {
-                    name: value for name, value in now.items() if not _same(value, library.default_of(module, name))
-                }
+                found[library.name] = now
     return found
 
 
-def pickled(settings: Changed) -> dict[str, bytes]:
-    """Pickle each library's settings apart from the others, since unpickling them may import that library."""
-    return {name: _dumps(name, values) if values else b"" for name, values in settings.items()}
+def changed(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a library's settings that differ from their defaults."""
+    library, module = known.LIBRARIES[name], sys.modules[name]
+    return {one: value for one, value in values.items() if not _same(value, library.default_of(module, one))}
+
+
+def pickled(settings: Settings, env: Collection[str]) -> dict[str, bytes]:
+    """Pickle each library's settings apart from the others, since unpickling them may import that library.
+
+    If the stage's own `env` configures a library, the caller's defaults must not overrule that.
+    """
+    configured = {name for name in settings if any(map(known.LIBRARIES[name].reads_variable, env))}
+    return {name: _dumps(name, changed(name, one) if name in configured else one) for name, one in settings.items()}
 
 
 def _dumps(library: str, values: Mapping[str, Any]) -> bytes:
@@ -38,29 +47,16 @@ def _dumps(library: str, values: Mapping[str, Any]) -> bytes:
         pickling.Pickler(file := io.BytesIO()).dump(values)
     except Exception as error:
         raise TransportError(
-            f"cannot be given the settings of {library} ({', '.join(values)}), since one cannot be pickled: {error}. "
-            "Make that setting in the stage's setup function instead"
+            f"cannot be given the settings of {library} ({', '.join(changed(library, values))}), since one "
+            f"cannot be pickled: {error}. Make that setting in the stage's setup function instead"
         ) from error
     return file.getvalue()
 
 
-def for_resume_key(settings: Changed, names: Collection[str]) -> dict[str, dict[str, Any]]:
+def for_resume_key(settings: Settings, names: Collection[str]) -> dict[str, dict[str, Any]]:
     """The settings on which the result of code that mentions these `names` may depend."""
-    libraries = (known.LIBRARIES[name] for name in settings if known.LIBRARIES[name].matters_to(names))
-    keyed = {
-        one.name: {name: value for name, value in settings[one.name].items() if name not in one.unkeyed}
-        for one in libraries
-    }
+    keyed = {name: known.LIBRARIES[name].keyed(changed(name, values), names) for name, values in settings.items()}
     return {name: values for name, values in keyed.items() if values}
-
-
-def draw_seeds() -> dict[str, int]:
-    seeds = {}
-    for library, module in known.imported():
-        with contextlib.suppress(AttributeError):
-            if (seed := library.draw_seed(module)) is not None:
-                seeds[library.name] = seed
-    return seeds
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -71,11 +67,10 @@ def _same(one: Any, other: Any) -> bool:
 
 
 class SettingsReceiver:
-    """In a worker. A library gets its settings and its seed at once if it is imported, or else as soon as it is."""
+    """In a worker. A library gets its settings at once if it is imported, or else as soon as it is."""
 
     def __init__(self) -> None:
         self._wanted: Mapping[str, bytes] = {}
-        self._seeds: Mapping[str, int] = {}
         self._awaited: set[str] = set()
         self._modules: dict[str, Any] = {}
         self._own: dict[str, dict[str, Any]] = {}  # each library's settings before any of the user's code ran
@@ -83,9 +78,9 @@ class SettingsReceiver:
         self._loading = False
 
     def before_loading(self, inherited: Inherited) -> None:
-        self._loading, self._seeds = True, inherited.seeds
+        self._loading = True
         self._wanted = self._wanted if inherited.settings is None else inherited.settings
-        if new := {*self._wanted, *self._seeds} - self._awaited:
+        if new := self._wanted.keys() - self._awaited:
             self._awaited |= new
             hook.after_import({name: functools.partial(self._note_import, name) for name in new})
         for name in self._wanted.keys() & self._modules.keys():
@@ -96,7 +91,6 @@ class SettingsReceiver:
         self._loading = False
         for name in list(self._modules):
             self._apply(name, undo_imports=undo_imports)
-            self._seed(name)
 
     def _note_import(self, name: str, module: Any) -> None:
         self._modules[name] = module
@@ -104,7 +98,6 @@ class SettingsReceiver:
             self._note_own(name)
         if not self._loading:
             self._apply(name)
-            self._seed(name)
 
     def _note_own(self, name: str) -> None:
         library = known.LIBRARIES[name]
@@ -123,10 +116,6 @@ class SettingsReceiver:
             target = self._own[name] | (pickle.loads(wanted) if wanted else {})
             _write(library, module, library.read_settings(module) if undo_imports else before, target)
             self._applied[name] = wanted, target
-
-    def _seed(self, name: str) -> None:
-        if name in self._seeds:
-            known.LIBRARIES[name].seed(self._modules[name], self._seeds[name])
 
 
 def _write(library: Library, module: Any, before: Mapping[str, Any], target: Mapping[str, Any]) -> None:

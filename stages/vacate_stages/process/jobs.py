@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import reach
-from ..inheritance import generators, placing, settings
+from ..inheritance import borrowing, generators, placing, settings
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
@@ -27,11 +27,11 @@ class Jobs:
         self._after_loading, self._pid = after_loading, os.getpid()
         self.history: list[Job] = []  # the one whose value is kept, if there is one, and the current one
         self.is_repeatable = True  # no other job can have changed the kept value for this one
-        self.generator_states: dict[int, bytes] = {}  # as the last job has left them
-        self.placer = placing.Placer()
+        self.generator_states: dict[generators.Key, bytes] = {}  # as the last job has left them
+        self.placer, self.borrower = placing.Placer(), borrowing.Borrower()
         self._settings_receiver = settings.SettingsReceiver()
         self._kept: Any = None
-        self._kept_generators: frozenset[int] = frozenset()
+        self._kept_generators: frozenset[generators.Key] = frozenset()
         self._has_called = False  # the kept value, or one of its methods
         self._cwd: str | None = None
         self._output_dir = ""
@@ -49,7 +49,7 @@ class Jobs:
                 os._exit(error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
             return failures.describe(error)
         finally:
-            self.generator_states = generators.states_of_copies(job.inherited.generators)
+            self.generator_states = self.borrower.finish()
             generators.forget_copies(but=self._kept_generators)
 
     def mentions(self, name: str) -> bool:
@@ -64,7 +64,7 @@ class Jobs:
         if loaded.data:
             self.placer.apply(loaded.data)
         self._settings_receiver.after_loading(undo_imports=len(self.history) <= 1)
-        generators.start_copies(job.inherited.generators)
+        self.borrower.start(job.inherited)
         return loaded
 
     def close(self) -> None:
@@ -88,9 +88,10 @@ class Jobs:
             self._after_loading()
             self._modules = len(sys.modules)
         if job.result_to == "worker":
-            self._kept_generators = generators.copies()
+            self._kept_generators = frozenset(generators.copies())
         if setup and inspect.iscoroutine(prepared := setup()):
             self._await(prepared)
+        self.placer.check()
         value = (function if callable(function) else self._target(function))(*args, **kwargs)
         if inspect.iscoroutine(value):
             value = self._await(value)

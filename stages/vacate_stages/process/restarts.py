@@ -99,12 +99,12 @@ def run_the_job() -> None:
 
 
 def definitions() -> dict[str, Any]:
-    """The script's part in the jobs. The caller's settings apply here too, but not its seeds, which all would share."""
+    """The script's part in the jobs. The caller's settings apply here too, but all would share its random numbers."""
     main = vars(sys.modules["__main__"])
     before, jobs = set(main), Jobs(lambda: None)
     with contextlib.suppress(KeyError, OSError, EOFError):  # it has an environment of its own, or the worker is gone
         jobs.placer = Placer((offer := _read()).as_imported)
         for job in offer.jobs:
             if isinstance(job.request, bytes) or os.path.exists(job.request):  # or else that job is over
-                jobs.load(job._replace(inherited=job.inherited._replace(seeds={}, generators={})))
+                jobs.load(job._replace(inherited=job.inherited._replace(generators={})))
     return {name: one for name, one in main.items() if name not in before}

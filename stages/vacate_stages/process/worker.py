@@ -165,7 +165,8 @@ class _Worker:
         self._send_coverage()
         loaded = cuda.loaded()
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
-        self.leave(Leaving(last, failure, loaded, contexts, used, waits=invited))
+        drawn = frozenset(self._jobs.borrower.drawn)
+        self.leave(Leaving(last, failure, loaded, contexts, used, waits=invited, drawn=drawn))
 
     def _run(self, job: Job) -> Sealed | Failure:
         if not job.watching:

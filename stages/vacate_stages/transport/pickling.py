@@ -1,5 +1,6 @@
 """Pickle code by name where a worker can import it, and by value where it cannot."""
 
+import contextlib
 import functools
 import importlib
 import linecache
@@ -18,7 +19,7 @@ from typing import IO, Any, TypeVar
 import cloudpickle
 from cloudpickle import cloudpickle as reducers
 
-from .. import frameworks, users_code
+from .. import frameworks, reach, users_code
 from ..frameworks import known
 from ..frameworks.base import RefusedError
 from ..inheritance import generators
@@ -89,6 +90,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is FunctionType:
             library = known.owner_of(home_name := obj.__globals__.get("__name__"))
             if not (library and library.keeps_its_globals):
+                reduction[2][1]["__globals__"] |= {name: obj.__globals__[name] for name in reach.globals_in_texts(obj)}
                 return reduction
             reduction[2][1]["__globals__"].clear()
             return reduction[0], (reduction[1][0], _GlobalsOf(str(home_name)), *reduction[1][2:]), *reduction[2:]
@@ -116,7 +118,7 @@ class RequestPickler(Pickler):
 
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
         super().__init__(file, buffer_callback)
-        self.generators: dict[int, Any] = {}
+        self.generators: dict[generators.Key, Any] = {}
 
     def _reduce_instance(self, obj: Any) -> Any:
         if generators.kind_of(obj):
@@ -154,10 +156,21 @@ class ResultPickler(Pickler):
                 "a Keras model, layer or variable would take GPU memory in the caller. "
                 "Save the model under vacate.output_dir() and return the path"
             )
+        if (library := known.owner_of(kind.__module__)) and (
+            reduced := library.reduce_result(obj)
+        ) is not NotImplemented:
+            return reduced
         for framework in self._frameworks:
             if (on_host := framework.to_host(obj)) is not NotImplemented:
                 return _same, (on_host,)
         return super().reducer_override(obj)
+
+
+def can_pickle(value: Any, kind: type[Pickler]) -> bool:
+    with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
+        kind(nowhere, lambda _: False).dump(value)
+        return True
+    return False
 
 
 def _name_of(module: ModuleType) -> str:

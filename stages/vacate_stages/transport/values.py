@@ -21,13 +21,13 @@ import json
 import operator
 import os
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from .. import reach
 from ..inheritance import module_data
-from ..inheritance.placing import ModuleData
+from ..inheritance.placing import ModuleData, Where
 from ..preload import needs
 from . import classes, mappings, pickle_errors, pickling
 from .pickle_errors import Outside, TransportError
@@ -217,17 +217,18 @@ def dump_request(
     called: Any = None,
     setup: Callable[[], object] | None = None,
     code: Sequence[Any] = (),
+    placed: Collection[Where] = (),
 ) -> Written:
     """Store a function with its arguments, and the data that their code and any other `code` reach in modules.
 
-    `called` is the function that a message names the arguments by, if it is another.
+    `called` is the function that a message names the arguments by, if it is another. The worker already has `placed`.
     """
     data = module_data.NONE
 
     def reached_data(pickler: pickling.Pickler) -> ModuleData | None:
         nonlocal data
         if roots := [*code, *pickler.definitions]:
-            data = module_data.find(reach.Reached(roots))
+            data = module_data.find(reach.Reached(roots), but=placed)
         return data if data.places else None
 
     kind = pickling.RequestPickler

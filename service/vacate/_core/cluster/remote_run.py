@@ -44,7 +44,7 @@ class RemoteRun:
         self._spec, self._context, self._copies_spool = spec, context, first.temporary
         # The actor opens nothing of the user's. That is in the jobs, which only the worker opens.
         bare = dataclasses.replace(spec.with_options(setup=None, publish_to=None), function=len, code=())
-        first = dataclasses.replace(first, call=b"", keep_open=(), generators={})
+        first = dataclasses.replace(first, call=b"", keep_open=(), generators={}, placed=frozenset())
         disabled, loggers = logs.snapshot()
         users_loggers = {name: one for name, one in loggers.items() if name.partition(".")[0] != "ray"}
         code = sources.of_code([spec.function, spec.options.setup])

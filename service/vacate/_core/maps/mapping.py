@@ -56,7 +56,7 @@ def call(
     """A map that is called directly."""
     home = direct.new_home(spec)
     with contextlib.closing(direct.new_scratch(spec)) as scratch, contextlib.closing(Streams()) as streams:
-        inherited = request.inherit(spec)
+        inherited = request.inherit(spec)._replace(generators=streams.starts({}, ""))
         first = Request.write(spec, loading(spec, kwargs), inherited, scratch.path, home / "files", temporary=True)
         context = dataclasses.replace(context, on_queued=scratch.guard)
         with context.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
@@ -158,13 +158,14 @@ class MapRun:
     def _send(self, index: int, item: tuple[Any, ...]) -> None:
         spec, first, path = self._spec, self._first, Path(f"{self._first.inputs}-item-{index}")
         try:
-            written = request.write(spec, (None, item, {}), path, index, borrow=first.temporary, called=spec.function)
+            written = request.write(
+                spec, (None, item, {}), path, index, borrow=first.temporary, called=spec.function, placed=first.placed
+            )
         except StageError as error:
             self._unsent += 1
             return self._workers.fail_item(index, error)
         starts = self._streams.starts({**first.generators, **written.pickler.generators}, (self._place, index))
-        inherited = Inherited(None, first.inherited.seeds, starts).shifted(1 + index)
-        self._items.add(Item(index, written.request, spec.options.retries, inherited))
+        self._items.add(Item(index, written.request, spec.options.retries, Inherited(None, starts)))
         if len(self._workers.threads) < min(self._most, self._items.added - self._items.finished):
             libraries = request.all_libraries(first.libraries, written.libraries(None))
             self._workers.add(dataclasses.replace(first, libraries=libraries))
@@ -180,6 +181,7 @@ class MapRun:
     def _outcome(self) -> Outcome:
         spec, workers = self._spec, self._workers
         workers.settle()
+        self._streams.drawn.update(*(one.drawn for one in workers.endings))
         error, whole = workers.failure, self._read_all and self._items.finished == self._items.added
         if not workers.endings and (error or not whole):
             skipped = Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="map"))

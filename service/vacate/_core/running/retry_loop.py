@@ -38,8 +38,9 @@ def run_once(
     def work(worker: Worker) -> object:
         job = request.as_only_job()
         if context.goes_on and loan:  # it does not start again, so neither do its random numbers
-            inherited = job.inherited.shifted(len(loop.exits))
-            job = job._replace(inherited=inherited._replace(generators=loan.lend(request.generators)))
+            if loop.exits:
+                loan.move_on()
+            job = job._replace(inherited=loan.given_to(job.inherited, request.generators))
         elif loan:
             loan.start_again()
         return worker.submit(job, loan)

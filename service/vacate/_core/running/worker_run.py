@@ -290,6 +290,7 @@ class WorkerRun:
             while_idle=self._was_idle(),
             outgrown=outgrown,
             is_left_to_next=not decided and self._place.lease is not None,
+            drawn=self._tree.leaving.drawn if self._tree.leaving else frozenset(),
         )
 
     def _record_peak(self, error: BaseException | None) -> Outgrown | None:

@@ -1,0 +1,1 @@
+"""A small project as users write one. test_project.py runs it with and without vacate."""
