@@ -17,15 +17,16 @@ from typing import Any
 
 VARIABLE = "VACATE_OWN_PACKAGES"
 OURS = ("vacate", "vacate_stages", "vacate_monitors")
-# Container images often install these from a file, and vacate must never take their state for the user's.
+# However these were installed, their state reaches a worker only as `frameworks` describes.
 _ALWAYS_LIBRARIES = frozenset(
-    "apache_beam cupy hydra jax jaxlib keras numpy omegaconf pandas pyarrow scipy sklearn tensorflow "  # noqa: SIM905
-    "tensorflow_transform tf_keras tfx torch".split()
+    "apache_beam cupy hydra jax jaxlib keras numpy omegaconf pandas polars pyarrow pydantic pydantic_core "  # noqa: SIM905
+    "pydantic_settings scipy sklearn tensorflow tensorflow_transform tf_keras tfx torch".split()
 ).union(OURS)
 _SITE_FOLDER = re.compile(r".*/(?:site|dist)-packages/")
 _TOP_NAME = re.compile(r"^[^/.,\n]+", re.MULTILINE)  # of a path, or of each line in a distribution's list of files
 _DEPENDS_ON_US = re.compile(r"^Requires-Dist: *vacate(?![\w.-])", re.MULTILINE | re.IGNORECASE)
-_IS_LOCAL = re.compile(r'"url": *"file:')
+_HAS_A_HOME_PAGE = re.compile(r"^(Home-page|Project-URL): ", re.MULTILINE)
+_LOCAL_URL = re.compile(r'"url": *"file:')
 
 _own_packages: set[str] = set()
 
@@ -164,9 +165,17 @@ def _packages_in(root: str, *, only_users: bool) -> frozenset[str]:
 
 
 def _is_users_distribution(folder: Path) -> bool:
-    # Each of conda's packages names the folder that it was built in.
-    is_local = _IS_LOCAL.search(_text(folder / "direct_url.json")) and "conda" not in _text(folder / "INSTALLER")
-    return bool(is_local or _DEPENDS_ON_US.search(_text(folder / "METADATA").partition("\n\n")[0]))
+    metadata = _text(folder / "METADATA").partition("\n\n")[0]
+    if _DEPENDS_ON_US.search(metadata):
+        return True
+    # An image may have been installed from a folder of wheels, with our own dependencies and all other libraries.
+    ours = (one for one in _distributions_in(os.path.join(folder.parent, "")) if one.name.startswith("cloudpickle-"))
+    return _is_local(folder) and not (_HAS_A_HOME_PAGE.search(metadata) and any(map(_is_local, ours)))
+
+
+def _is_local(folder: Path) -> bool:
+    """Each of conda's packages also names the folder that it was built in."""
+    return bool(_LOCAL_URL.search(_text(folder / "direct_url.json"))) and "conda" not in _text(folder / "INSTALLER")
 
 
 def _text(path: Path) -> str:

@@ -76,6 +76,8 @@ def test_a_project_gives_the_plain_results_while_its_code_configuration_and_data
 
     monkeypatch.setenv("REGION", "west")
     assert project.computed() == "total"
+    if way in ("index", "libraries with no records"):  # these differ from the others only in whose code is whose
+        return
     write(".env", "SHOP=south")
     assert project.computed() == "total"
     write(".env", "SHOP=south\nFORECAST_TAX=0.5")

@@ -158,6 +158,10 @@ class CodeWalker(Walker):
     def __init__(self) -> None:
         super().__init__()
         self.covered: set[tuple[str, str]] = set()  # the variables whose values are in the hash, by module and name
+        self._sources = sources.Reader()
+
+    def digest_with_sources(self, root: Any) -> str:
+        return self.digest(root) + self._sources.digest_of_the_rest()
 
     def _open(self, value: Any) -> tuple[Any, list[Any]]:
         if type(value) is not CodeType:
@@ -168,7 +172,7 @@ class CodeWalker(Walker):
 
     def _open_code(self, value: Any) -> tuple[Any, list[Any]]:
         if isinstance(value, ModuleType):  # we cannot tell which parts of it are used
-            return _module_label(value, [sources.EVERYTHING]), []
+            return _module_label(self._sources, value, [sources.EVERYTHING]), []
         if is_dispatcher(value):
             return "dispatcher", [dict(value.registry)]
         module, name = str(value.__module__), value.__qualname__
@@ -177,12 +181,20 @@ class CodeWalker(Walker):
             parts = [*reach.closure_of(value).values(), value.__defaults__] if made_by_a_call else []
             return (_FIRST_HOMES.get(module, module), name, sources.stamp(module)), parts
         home = sys.modules.get(module)
-        label = name, _module_label(home, [name.partition(".")[0]]) if home and "<locals>" not in name else None
+        label = (
+            name,
+            _module_label(self._sources, home, [name.partition(".")[0]]) if home and "<locals>" not in name else None,
+        )
         self.covered.add((module, name.partition(".")[0]))
         if isinstance(value, FunctionType):
-            return label, _function_parts(value, self.covered)
-        members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_BOOKKEEPING)
+            return label, _function_parts(self._sources, value, self.covered)
+        members = sorted(item for item in vars(value).items() if not _is_bookkeeping(item[0]))
         return label, [type(value), value.__bases__, dict(members)]
+
+
+def _is_bookkeeping(member: str) -> bool:
+    """What pydantic derives from a class's fields has the class's address in it."""
+    return member in _CLASS_BOOKKEEPING or (member.startswith("__pydantic_") and member != "__pydantic_fields__")
 
 
 def _is_text_column(value: Any) -> bool:
@@ -201,17 +213,17 @@ def _bytes_of(labels: list[Any]) -> memoryview:
     return memoryview(marshal.dumps(labels, 2))[5:]
 
 
-def _module_label(module: ModuleType, names: Iterable[str]) -> str | None:
+def _module_label(reader: sources.Reader, module: ModuleType, names: Iterable[str]) -> str | None:
     if not users_code.is_users(module):
         return f"{module.__name__} {sources.stamp(module.__name__, names)}"
     if is_importable(module):
-        return sources.digest(module.__name__, names)
+        return reader.digest(module.__name__, names)
     if sources.EVERYTHING in names:
         raise DoubtError(f"it uses the module {module.__name__} as a whole, and that has no source to read")
     return None  # it travels by value, so what is in memory is what runs
 
 
-def _function_parts(function: FunctionType, covered: set[tuple[str, str]]) -> list[Any]:
+def _function_parts(reader: sources.Reader, function: FunctionType, covered: set[tuple[str, str]]) -> list[Any]:
     _, imports, attributes, *_ = reach.references(function.__code__)
     used, namespace = reach.globals_of(function), function.__globals__
     covered.update((str(namespace.get("__name__")), name) for name in used)
@@ -224,13 +236,13 @@ def _function_parts(function: FunctionType, covered: set[tuple[str, str]]) -> li
             parts.append(value)
         elif id(value) not in entered:
             entered.add(id(value))
-            parts.append(_module_label(value, wanted if is_importable(value) else ()))
+            parts.append(_module_label(reader, value, wanted if is_importable(value) else ()))
             if users_code.is_users(value):
                 todo += [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
                 covered.update((value.__name__, name) for name in attributes)
     for level, name in imports:
         module = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
-        parts.append(sources.digest(module, wanted, attributes))
+        parts.append(reader.digest(module, wanted, attributes))
     return parts
 
 

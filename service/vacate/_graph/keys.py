@@ -164,7 +164,7 @@ class Keys:
     def _code_digest(self, code: Any) -> str:
         if id(code) not in self._code:
             walker = CodeWalker()
-            self._code[id(code)] = walker.digest(code), walker, code
+            self._code[id(code)] = walker.digest_with_sources(code), walker, code
         return self._code[id(code)][0]
 
     def _inherited_parts(self, code: list[Any]) -> dict[str, str]:
@@ -182,7 +182,9 @@ class Keys:
             constants = (text for number in ids for text in self._code[number][1].texts)
             self._spelled[ids] = list({*constants, *walker.texts, *reached.texts}), reached.names
             found = {"data": data, "settings": settings.for_resume_key(self._settings, reached.names)}
-            self._inherited[ids] = {part: CodeWalker().digest(value) for part, value in found.items() if value}
+            self._inherited[ids] = {
+                part: CodeWalker().digest_with_sources(value) for part, value in found.items() if value
+            }
         return self._inherited[ids]
 
 

@@ -5,6 +5,7 @@ import some that the caller never has. So these are read as text, and nothing is
 """
 
 import ast
+import collections
 import contextlib
 import functools
 import hashlib
@@ -20,6 +21,7 @@ from vacate_stages import users_code
 from vacate_stages.reach import DYNAMIC
 
 EVERYTHING = "*"
+_MOST_STATEMENTS = 5000
 
 
 @dataclass(frozen=True)
@@ -32,38 +34,90 @@ class _Statement:
     literal: str | None  # the value that it assigns, if that is spelled out
 
 
-def digest(module: str, names: Iterable[str], attributes: Iterable[str] = ()) -> str:
-    """A fingerprint of `names` in `module`, and of what they use there and in the user's other modules."""
-    parts: set[str] = set()
-    dotted = set(attributes)  # any of these may be looked up on any module that is in reach
-    asked = {(module, name) for name in names}
-    in_reach: set[str] = set()
-    done: set[tuple[str, str]] = set()
-    while todo := (asked | {(one, name) for one in in_reach for name in dotted}) - done:
-        done |= todo
-        for one, name in todo:
-            spec = _locate(one)
-            if spec is None:
-                continue
-            if not _is_users_source(spec):
-                parts.add(stamp(one, [name]))
-                continue
-            if name.isidentifier() and _locate(f"{one}.{name}"):
-                in_reach.add(f"{one}.{name}")
-            for statement in _statements(spec):
-                if name != EVERYTHING and not statement.binds & {name, EVERYTHING}:
-                    continue
-                parts.add(statement.text)
-                dotted |= statement.attributes
-                if DYNAMIC & (statement.reads | statement.attributes):
-                    dotted.add(EVERYTHING)
-                if {"globals", "eval", "exec"} & statement.reads:
-                    asked.add((one, EVERYTHING))
-                asked.update((one, read) for read in statement.reads)
-                for source, taken in statement.imports:
-                    asked.add((source, name if taken == EVERYTHING else taken or ""))
-                    in_reach.update([source] if taken is None else [])
-    return hashlib.sha256("\n".join(sorted(parts)).encode(errors="backslashreplace")).hexdigest()
+class Reader:
+    """Fingerprints the names that one piece of code uses, in a time that is bounded by the size of its modules.
+
+    Each gets a fingerprint of its own, until that has taken too long. All later ones then share one.
+    """
+
+    def __init__(self) -> None:
+        self._statements_read = 0
+        self._rest = _Closure()
+
+    def digest(self, module: str, names: Iterable[str], attributes: Iterable[str] = ()) -> str:
+        """A fingerprint of `names` in `module`, and of what they use there and in the user's other modules."""
+        closure = _Closure() if self._statements_read <= _MOST_STATEMENTS else self._rest
+        closure.asked.update((module, name) for name in names)
+        closure.dotted.update(attributes)
+        if closure is self._rest:
+            return ""
+        digest = closure.digest()
+        self._statements_read += len(closure.parts)
+        return digest
+
+    def digest_of_the_rest(self) -> str:
+        rest, self._rest = self._rest, _Closure()
+        return rest.digest() if rest.asked else ""
+
+
+class _Closure:
+    def __init__(self) -> None:
+        self.asked: set[tuple[str, str]] = set()
+        self.dotted: set[str] = set()  # any of these may be looked up on any module that is in reach
+        self.parts: set[str] = set()
+        self._in_reach: set[str] = set()
+        self._module = functools.cache(_Module)
+
+    def digest(self) -> str:
+        done: set[tuple[str, str]] = set()
+        while todo := (self.asked | set(self._looked_up())) - done:
+            done |= todo
+            for module, name in todo:
+                self._follow(module, name)
+        return hashlib.sha256("\n".join(sorted(self.parts)).encode(errors="backslashreplace")).hexdigest()
+
+    def _looked_up(self) -> Iterator[tuple[str, str]]:
+        return ((one, name) for one in self._in_reach for name in self._module(one).may_have(self.dotted))
+
+    def _follow(self, module: str, name: str) -> None:
+        found = self._module(module)
+        if not found.is_users:
+            self.parts.update([stamp(module, [name])] if found.exists else ())
+            return
+        if name in found.entries and _locate(f"{module}.{name}"):
+            self._in_reach.add(f"{module}.{name}")
+        for statement in found.statements if name == EVERYTHING else (*found.binding[name], *found.binding[EVERYTHING]):
+            self.parts.add(statement.text)
+            self.dotted |= statement.attributes
+            if DYNAMIC & (statement.reads | statement.attributes):
+                self.dotted.add(EVERYTHING)
+            if {"globals", "eval", "exec"} & statement.reads:
+                self.asked.add((module, EVERYTHING))
+            self.asked.update((module, read) for read in statement.reads)
+            for source, taken in statement.imports:
+                self.asked.add((source, name if taken == EVERYTHING else taken or ""))
+                self._in_reach.update([source] if taken is None else [])
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self._name, spec = name, _locate(name)
+        self.exists, self.is_users = spec is not None, spec is not None and _is_users_source(spec)
+        self.statements = _statements(spec) if spec and self.is_users else ()
+        self.binding: dict[str, list[_Statement]] = collections.defaultdict(list)
+        for statement in self.statements:
+            for bound in statement.binds:
+                self.binding[bound].append(statement)
+        folders = filter(os.path.isdir, spec.submodule_search_locations or ()) if spec and self.is_users else ()
+        self.entries = {entry.partition(".")[0] for folder in folders for entry in os.listdir(folder)}
+
+    def may_have(self, names: set[str]) -> Iterable[str]:
+        """Those of the names for which a look at this module can add to a fingerprint."""
+        if self.binding.get(EVERYTHING) or self._name in users_code.OURS:
+            return names
+        if not self.is_users:
+            return [""] if names else []
+        return names & {EVERYTHING, *self.binding, *self.entries}
 
 
 def stamp(module: str, names: Iterable[str] = ()) -> str:
@@ -159,7 +213,7 @@ def _parse(module: str, package: str, path: str, _size: int, _changed: int) -> t
                 binds -= installed - set(_rebound_by(part))
             elif _imports_installed(part):
                 installed |= binds
-            order = sum(bool(binds & earlier.binds) for earlier in found)
+            order = sum(not binds.isdisjoint(earlier.binds) for earlier in found)
             found.append(_statement(f"{module} {order} {ast.dump(part)}", part, binds, package))
     return tuple(found)
 

@@ -120,8 +120,9 @@ class Placer:
 
     def _is_unchanged(self, own: Any, new: Any) -> bool:
         with contextlib.suppress(Exception):
-            is_large = type(new) in (dict, list) and len(new) > _MOST_MERGED
-            if type(own) is type(new) and (own == new if is_large else _canonical(own) == _canonical(new)):
+            # Equal sets need not pickle alike.
+            by_members = type(new) in (set, frozenset) or (type(new) in (dict, list) and len(new) > _MOST_MERGED)
+            if type(own) is type(new) and (own == new if by_members else _canonical(own) == _canonical(new)):
                 if self._stands_for.setdefault(id(own), new) is new:
                     self._merged[id(new)] = own
                 return True

@@ -49,10 +49,10 @@ def is_record(value: Any) -> bool:
 
 def travels_by_value(code: Any) -> bool:
     """Whether it is a function or a class of the script, or of any module that a worker cannot import, and pickles."""
-    name = code.__globals__.get("__name__") if type(code) is FunctionType else getattr(code, "__module__", None)
-    if not issubclass(type(code), FunctionType | type) or (
-        (home := sys.modules.get(str(name))) and pickling.is_importable(home)
-    ):
+    if not (issubclass(type(code), FunctionType | type) and users_code.is_users_definition(code)):
+        return False
+    home = sys.modules.get(str(code.__globals__.get("__name__") if type(code) is FunctionType else code.__module__))
+    if home and pickling.is_importable(home):
         return False
     return pickling.can_pickle(code, pickling.Pickler)
 
