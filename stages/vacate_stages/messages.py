@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .reads.recording import Watching
+from .reads.log import Watching
 
 OUTPUT_VARIABLE = "VACATE_OUTPUT_DIR"  # so that the processes that a stage starts find the folder too
 CHECKPOINT_VARIABLE = "VACATE_CHECKPOINT_DIR"
@@ -159,6 +159,7 @@ class Job(NamedTuple):
     watching: Watching | None = None  # in a graph: where to note what it reads
     item: int | None = None  # in a map whose output is kept: what it prints is marked as this item's
     limit_file: str = ""  # for a generator that is read as it goes: says how many values it may have yielded
+    feeds_a_map: bool = False  # its values are the items of a map
 
 
 @dataclass(frozen=True)

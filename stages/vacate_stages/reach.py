@@ -37,6 +37,7 @@ class References(NamedTuple):
     sets_attributes: frozenset[str]
     sets_closures: frozenset[str]
     sets_items: bool
+    suffixes: frozenset[str]  # the texts that it puts after a computed one
 
 
 def walk(roots: Iterable[Any], leads_to: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -116,6 +117,7 @@ def references(code: CodeType) -> References:
     sets_items = False
     names: set[str] = set()
     texts: set[str] = set()
+    suffixes: set[str] = set()
     for part in nested_code(code):
         names.update(part.co_names)
         texts.update(one for one in part.co_consts if type(one) is str)
@@ -127,6 +129,9 @@ def references(code: CodeType) -> References:
                 stores[step.opname].add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 imports.add((steps[at - 2].argval, step.argval))
+            elif step.opname == "LOAD_CONST" and type(step.argval) is str:
+                is_added = steps[at + 1].opname == "BINARY_OP" and steps[at + 1].argrepr == "+"
+                suffixes.update([step.argval] if is_added or steps[at - 1].opname.startswith("FORMAT_") else [])
             sets_items |= step.opname == "STORE_SUBSCR"
     return References(
         globals=sorted(used),
@@ -137,6 +142,7 @@ def references(code: CodeType) -> References:
         sets_attributes=frozenset(stores["STORE_ATTR"]),
         sets_closures=frozenset(stores["STORE_DEREF"].intersection(code.co_freevars)),
         sets_items=sets_items or not names.isdisjoint(_FILLING),
+        suffixes=frozenset(suffixes),
     )
 
 
@@ -171,6 +177,7 @@ class Reached:
         """Of the modules in `whole`, every variable counts."""
         self.names: set[str] = set()  # that the code mentions, and of the classes of the objects that it reaches
         self.texts: set[str] = set()
+        self.suffixes: set[str] = set()
         # What each function assigns, and all that it mentions: globals by their module, and attributes by None.
         self.assigning: dict[str | None, list[tuple[frozenset[str], frozenset[str]]]] = collections.defaultdict(list)
         self.filled: set[str] = set()  # all that is mentioned by functions that put items into containers
@@ -226,6 +233,7 @@ class Reached:
         found, namespace = references(function.__code__), function.__globals__
         self.names |= found.names | (found.texts if found.names & DYNAMIC else frozenset())
         self.texts |= found.texts
+        self.suffixes |= found.suffixes
         self.filled |= found.names if found.sets_items else frozenset()
         self.assigns_closures |= bool(found.sets_closures or (found.sets_items and function.__closure__))
         if found.sets_globals:

@@ -248,6 +248,32 @@ def syncing():
     return times
 
 
+def many_files():
+    """Only a graph watches what its stages read."""
+    import vacate
+
+    def read_all():
+        total = 0
+        for name in os.listdir("small"):
+            with open(f"small/{name}", "rb") as file:
+                total += len(file.read())
+        return total
+
+    os.mkdir("small")
+    for number in range(100_000):
+        with open(f"small/{number}", "wb") as file:
+            file.write(bytes(1000))
+    stage = vacate.stage(read_all, gpus=0)
+    ways = {"vacate": stage, "in a graph": lambda: vacate.run(stage.bind())}
+    times = {name: [] for name in ways}
+    for _ in range(4):
+        for name, run in ways.items():
+            began = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - began)
+    return {name: some[1:] for name, some in times.items()}
+
+
 if __name__ == "__main__":
     answer = globals()[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(answer), flush=True)

@@ -319,8 +319,12 @@ def faults():
         print(f"{text:38}" + "".join(f"{survives(name, task):12}" for name in ["vacate", *PEERS]), flush=True)
 
 
+def watching():
+    show("A stage that opens 100,000 small files, called directly (vacate) and in a graph", job("many_files")[0])
+
+
 SECTIONS = [floors, warm, warm_torch, second_call, back_to_back, empty, cold, hand_on, publish, monitoring]
-SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing]
+SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing, watching]
 SECTIONS += [real_model, overlap, on_ray, trivial_map, round_trips, give_way, budgets, faults]
 
 if __name__ == "__main__":

@@ -75,3 +75,16 @@ def test_a_modules_model_that_the_caller_has_changed_is_refused_by_name(change):
             print(error)
     """)
     assert printed.startswith("1 1\n") and "cannot be given work.MODEL as it is in the caller" in printed
+
+
+def test_equal_tensors_and_models_are_reused_in_another_process():
+    script = """
+        import os, torch, vacate
+        torch.manual_seed(int(os.environ["SEED"]))
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        tensors = torch.rand(4, 4)[:, 1], torch.rand(()).bfloat16(), torch.rand(2, 2).to_sparse()
+        nodes = [vacate.stage(type).bind(one) for one in (model, model.state_dict(), *tensors)]
+        print({str(report.status) for report in vacate.run(nodes, resume=True).reports})
+    """
+    printed = [python(script, env=os.environ | {"SEED": seed}).strip() for seed in "112"]
+    assert printed == ["{'succeeded'}", "{'reused'}", "{'succeeded'}"]

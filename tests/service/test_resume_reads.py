@@ -4,6 +4,7 @@ import functools
 import glob
 import json
 import os
+import posix
 import random
 import shutil
 import sqlite3
@@ -245,10 +246,10 @@ def test_the_command_then_reports_that_node_once():
 
 
 PIPELINE = """
-    import json, os, sys, vacate, helpers
+    import json, os, posix, sys, vacate, helpers
     from pathlib import Path
     def ran(name):
-        if os.stat("BROKEN".lower()).st_size == len(name):  # which is neither a read nor a name
+        if posix.stat("BROKEN".lower()).st_size == len(name):  # which vacate cannot see
             raise ValueError(name)
         with open("ran", "a") as file:
             print(name, file=file)
@@ -309,7 +310,7 @@ def test_a_checkpoint_depends_on_what_was_read_before_it(later, expected):
         if not (saved := vacate.checkpoint_dir() / "saved").exists():
             note("ran")
             saved.write_text(Path(path()).read_text())
-        assert os.path.isdir("mended")
+        assert "mended" in posix.listdir("/proc/self/cwd")  # which is no input
         return saved.read_text()
 
     write("data/in.txt", "a")

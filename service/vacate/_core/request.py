@@ -10,7 +10,7 @@ from vacate_stages.inheritance import settings
 from vacate_stages.inheritance.generators import Generators
 from vacate_stages.inheritance.placing import Where
 from vacate_stages.messages import REQUEST_FILE, VALUE_FILE, Inherited, Job
-from vacate_stages.reads.recording import Watching
+from vacate_stages.reads.log import Watching
 from vacate_stages.transport import values
 from vacate_stages.transport.pickle_errors import TransportError
 
@@ -38,6 +38,7 @@ class Request:
     inputs: Path = Path(REQUEST_FILE)  # where a large pickle goes. A map's items go beside it.
     watching: Watching | None = None
     limit_file: str = ""  # as in a job
+    feeds_a_map: bool = False  # the same
     placed: frozenset[Where] = frozenset()  # the data in modules that it brings, which later jobs can leave out
 
     @classmethod
@@ -85,6 +86,7 @@ class Request:
             inherited=self.inherited,
             watching=self.watching,
             limit_file=self.limit_file,
+            feeds_a_map=self.feeds_a_map,
         )
 
     def as_loading_job(self, worker: int = 0) -> Job:

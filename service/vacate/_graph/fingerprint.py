@@ -21,7 +21,7 @@ import cloudpickle
 
 from vacate_stages import reach, users_code
 from vacate_stages.frameworks import known
-from vacate_stages.inheritance import generators
+from vacate_stages.inheritance import generators, outlines
 from vacate_stages.transport.pickling import is_dispatcher, is_importable
 from vacate_stages.transport.values import MOVED_MODULES
 
@@ -137,6 +137,8 @@ class Walker:
             return ("generator", home), []
         if _is_text_column(value):
             self.columns.append(value)
+        if library := known.owner_of(kind.__module__):
+            self.texts += library.paths_in(value)
         if kind is random.SystemRandom:
             return "stateless", []
         if kind is Stage:
@@ -152,16 +154,8 @@ class Walker:
         return "code", []
 
 
-class CodeWalker(Walker):
-    """Hashes code, with the helpers and constants that it uses."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.covered: set[tuple[str, str]] = set()  # the variables whose values are in the hash, by module and name
-        self._sources = sources.Reader()
-
-    def digest_with_sources(self, root: Any) -> str:
-        return self.digest(root) + self._sources.digest_of_the_rest()
+class ShallowWalker(Walker):
+    """Hashes a constant or a function's own code. Other code counts only by its name."""
 
     def _open(self, value: Any) -> tuple[Any, list[Any]]:
         if type(value) is not CodeType:
@@ -171,8 +165,24 @@ class CodeWalker(Walker):
         return (value.co_code, value.co_exceptiontable, shape, names), list(value.co_consts)
 
     def _open_code(self, value: Any) -> tuple[Any, list[Any]]:
+        return outlines.of(value), []
+
+
+class CodeWalker(ShallowWalker):
+    """Hashes code, with the helpers and constants that it uses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.covered: set[tuple[str, str]] = set()  # the variables whose values are in the hash, by module and name
+        self.used: dict[str, Any] = {}  # the user's functions and constants that it has met, by name
+        self.sources = sources.Reader()
+
+    def digest_with_sources(self, root: Any) -> str:
+        return self.digest(root) + self.sources.digest_of_the_rest()
+
+    def _open_code(self, value: Any) -> tuple[Any, list[Any]]:
         if isinstance(value, ModuleType):  # we cannot tell which parts of it are used
-            return _module_label(self._sources, value, [sources.EVERYTHING]), []
+            return _module_label(self.sources, value, [sources.EVERYTHING]), []
         if is_dispatcher(value):
             return "dispatcher", [dict(value.registry)]
         module, name = str(value.__module__), value.__qualname__
@@ -183,13 +193,53 @@ class CodeWalker(Walker):
         home = sys.modules.get(module)
         label = (
             name,
-            _module_label(self._sources, home, [name.partition(".")[0]]) if home and "<locals>" not in name else None,
+            _module_label(self.sources, home, [name.partition(".")[0]]) if home and "<locals>" not in name else None,
         )
         self.covered.add((module, name.partition(".")[0]))
         if isinstance(value, FunctionType):
-            return label, _function_parts(self._sources, value, self.covered)
+            self.used[full_name(module, name)] = value.__code__, value.__defaults__, value.__kwdefaults__
+            return label, self._function_parts(value)
         members = sorted(item for item in vars(value).items() if not _is_bookkeeping(item[0]))
+        self.used |= {full_name(module, f"{name}.{member}"): one for member, one in members if type(one) in _PLAIN}
         return label, [type(value), value.__bases__, dict(members)]
+
+    def _function_parts(self, function: FunctionType) -> list[Any]:
+        _, imports, attributes, *_ = reach.references(function.__code__)
+        used, namespace = reach.globals_of(function), function.__globals__
+        self.covered.update((str(namespace.get("__name__")), name) for name in used)
+        self._note_used(str(namespace.get("__name__")), {name: namespace[name] for name in used if name in namespace})
+        self._note_used(function.__module__, reach.closure_of(function))
+        parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
+        todo: list[Any] = [
+            *reach.closure_of(function).values(),
+            *(namespace[name] for name in used if name in namespace),
+        ]
+        wanted = [sources.EVERYTHING] if reach.DYNAMIC & attributes else sorted(attributes)
+        entered: set[int] = set()
+        for value in todo:
+            if not issubclass(type(value), ModuleType):
+                parts.append(value)
+            elif id(value) not in entered:
+                entered.add(id(value))
+                parts.append(_module_label(self.sources, value, wanted if is_importable(value) else ()))
+                if users_code.is_users(value):
+                    todo += [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
+                    self._note_used(
+                        value.__name__, {name: vars(value)[name] for name in attributes & vars(value).keys()}
+                    )
+                    self.covered.update((value.__name__, name) for name in attributes)
+        for level, name in imports:
+            module = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
+            parts.append(self.sources.digest(module, wanted, attributes))
+        return parts
+
+    def _note_used(self, module: str, variables: dict[str, Any]) -> None:
+        self.used |= {full_name(module, name): one for name, one in variables.items() if not outlines.is_code(one)}
+
+
+def full_name(module: str, name: str) -> str:
+    name = name.rpartition("<locals>.")[2]
+    return name if module == "__main__" else f"{module}.{name}"
 
 
 def _is_bookkeeping(member: str) -> bool:
@@ -221,29 +271,6 @@ def _module_label(reader: sources.Reader, module: ModuleType, names: Iterable[st
     if sources.EVERYTHING in names:
         raise DoubtError(f"it uses the module {module.__name__} as a whole, and that has no source to read")
     return None  # it travels by value, so what is in memory is what runs
-
-
-def _function_parts(reader: sources.Reader, function: FunctionType, covered: set[tuple[str, str]]) -> list[Any]:
-    _, imports, attributes, *_ = reach.references(function.__code__)
-    used, namespace = reach.globals_of(function), function.__globals__
-    covered.update((str(namespace.get("__name__")), name) for name in used)
-    parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
-    todo: list[Any] = [*reach.closure_of(function).values(), *(namespace[name] for name in used if name in namespace)]
-    wanted = [sources.EVERYTHING] if reach.DYNAMIC & attributes else sorted(attributes)
-    entered: set[int] = set()
-    for value in todo:
-        if not issubclass(type(value), ModuleType):
-            parts.append(value)
-        elif id(value) not in entered:
-            entered.add(id(value))
-            parts.append(_module_label(reader, value, wanted if is_importable(value) else ()))
-            if users_code.is_users(value):
-                todo += [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
-                covered.update((value.__name__, name) for name in attributes)
-    for level, name in imports:
-        module = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
-        parts.append(reader.digest(module, wanted, attributes))
-    return parts
 
 
 def _reduced(value: Any) -> tuple[Any, list[Any]]:

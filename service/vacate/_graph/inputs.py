@@ -12,14 +12,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vacate_stages.reads.states import MOST_FILES
+from vacate_stages.reads.states import MOST_FILES, journals_of, of_journal
 
 from .fingerprint import DoubtError
 
 _LONGEST_PATH = 4096
 _FEW_TEXTS = 50  # for which asking the file system costs less than listing folders
 _SAMPLED = 1000
-_FILE_NAME = re.compile(r"[\w./-]{0,200}\w\.[A-Za-z]\w{0,7}")
 _SETTING = re.compile(r"[\w.+-]+=(.+)")  # as in --input=rows.csv
 _HEAD_LENGTHS = (2, 4, 8)
 _MAGIC = re.compile(r"[*?[]")
@@ -39,6 +38,7 @@ def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
     hashed, count, folders = hashlib.sha256(), 0, set()
     texts = [*texts, *(found[1] for text in texts if "=" in text and (found := _SETTING.fullmatch(text)))]
     todo = sorted({os.path.abspath(path) for text in _plausible(texts) for path in _matches(text)})
+    named = set(todo)
     attempts = f"{workspace / 'attempts'}{os.sep}"
     referred = {path.removeprefix(attempts).partition(os.sep)[0] for path in todo if path.startswith(attempts)}
     while todo:
@@ -49,6 +49,8 @@ def digest(texts: Sequence[str], workspace: Path) -> tuple[str, set[str]]:
             status = os.stat(path)
             if not stat.S_ISDIR(status.st_mode):
                 hashed.update(repr((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+                for journal in filter(None, map(of_journal, journals_of(path))) if path in named else ():
+                    hashed.update(journal.encode())
             elif (status.st_dev, status.st_ino) not in folders and path != str(workspace):
                 folders.add((status.st_dev, status.st_ino))
                 todo += [os.path.join(path, name) for name in sorted(os.listdir(path)) if name != "__pycache__"]
@@ -62,10 +64,6 @@ def local_paths(texts: Sequence[str]) -> Iterator[str]:
     for text in _plausible(texts):
         with contextlib.suppress(DoubtError):
             yield from _matches(text) if "." in text or "/" in text or not _MAGIC.search(text) else ()
-
-
-def looks_like_a_file(text: str) -> bool:
-    return bool(_FILE_NAME.fullmatch(text))
 
 
 def paths_in_column(column: Any) -> list[str]:

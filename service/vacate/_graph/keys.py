@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import marshal
 import os
 import uuid
@@ -15,14 +16,16 @@ from typing import Any
 from vacate_stages.inheritance import module_data, settings
 from vacate_stages.inheritance.placing import Place, Uncopied
 from vacate_stages.reach import Reached, vars_of
+from vacate_stages.transport import values
 from vacate_stages.users_code import is_users_file
 
 from .._nodes import Node, keys_of, whole_of
 from . import inputs, sources
-from .fingerprint import CodeWalker, DoubtError, Walker
+from .fingerprint import CodeWalker, DoubtError, ShallowWalker, Walker, full_name
 from .graph import Graph, Step
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
+_DETAIL_LENGTH, _MOST_DETAILS, _MOST_NAMED = 8, 500, 4
 _CHANGES = {
     "upstream": "a stage that it depends on ran again",
     "code": "its code, or a helper or constant that it uses, changed",
@@ -38,20 +41,36 @@ _CHANGES = {
 @dataclass(frozen=True)
 class Key:
     id: str
-    parts: dict[str, str]
+    parts: dict[str, str]  # a digest for each of _CHANGES, and details such as "code helper" for messages alone
     refers: list[str]  # the attempts that its result may point into
     doubt: str | None = None
     subject: str = ""  # what was asked for. It stays the same when only code or input files change
     texts: Sequence[str] = ()  # the constants in its code
-    names: Collection[str] = ()  # that its code mentions
+    suffixes: Collection[str] = ()  # those among them that follow a computed text
 
     def for_map(self, slot: str) -> "Key":
         """A map is known by its place in the graph, since maps of one function differ only in their items."""
-        return self if self.doubt else dataclasses.replace(self, id=_hash(["map", slot, self.parts])[:40])
+        return (
+            self
+            if self.doubt
+            else dataclasses.replace(self, id=_hash(["map", slot, _without_details(self.parts)])[:40])
+        )
+
+    def differs_from(self, earlier: Mapping[str, str]) -> bool:
+        return _without_details(earlier) != _without_details(self.parts)
 
     def why_not(self, earlier: Mapping[str, str]) -> str:
-        changes = [text for part, text in _CHANGES.items() if earlier.get(part) != self.parts.get(part)]
+        parts = (part for part in _CHANGES if earlier.get(part) != self.parts.get(part))
+        changes = [_CHANGES[part] + self._which(part, earlier) for part in parts]
         return self.doubt or ", and ".join(changes) or "no result of it is stored"
+
+    def _which(self, part: str, earlier: Mapping[str, str]) -> str:
+        """The details that have changed. What is only new or gone is named only if nothing else has."""
+        has_details = len(earlier) > len(_without_details(earlier))
+        differing = {name for name, _ in earlier.items() ^ self.parts.items() if name.startswith(f"{part} ")}
+        names = sorted(name.partition(" ")[2] for name in differing & earlier.keys() & self.parts.keys() or differing)
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        return f" ({', '.join(names[:_MOST_NAMED])}{more})" if names and has_details else ""
 
 
 @dataclass(frozen=True)
@@ -61,12 +80,15 @@ class _Data:
     files: str
     refers: set[str]
     doubt: str | None  # why its files have no fingerprint
+    constants: Mapping[int, "_Data"]  # the arguments within it that were hashed by themselves, by their ids
 
 
 class Keys:
     def __init__(self, graph: Graph, workspace: Path, now: settings.Settings) -> None:
         self._graph, self._workspace, self._settings = graph, workspace, now
         self._inherited: dict[tuple[int, ...], dict[str, str]] = {}
+        self._inherited_details: dict[tuple[int, ...], dict[str, str]] = {}
+        self._code_details: dict[int, dict[str, str]] = {}
         self._shared: dict[int, _Data] = {}
         self._code: dict[int, tuple[str, CodeWalker, Any]] = {}
         self._given_out: collections.Counter[str] = collections.Counter()
@@ -93,21 +115,49 @@ class Keys:
                 "version": _hash(options.version),
                 **self._inherited_parts(data.code),
             }
+            details = self._details(step, data)
         except Exception as error:
             doubt = str(error) if isinstance(error, DoubtError) else f"it could not be fingerprinted ({error!r})"
             return Key(unique := uuid.uuid4().hex, {}, upstream, doubt, unique)
         # Equal nodes of one graph each run, and may each give another result.
         alike = _hash([step.name, parts])
-        if (step.index, alike) not in self._numbers:
-            self._given_out[alike] += 1
-            self._numbers[step.index, alike] = self._given_out[alike]
-        number = self._numbers[step.index, alike]
-        names = list(map(self._name_of, data.code))
-        subject = _hash([step.name, names, data.digest, parts["env"], parts["version"], [*subjects], number])
+        number, names = self._number(step, alike), list(map(self._name_of, data.code))
+        # A new version replaces an earlier one's result, so every version has the subject of none.
+        asked = [step.name, names, data.digest, parts["env"], _hash(None), [*subjects]]
+        subject = _hash([*asked, self._number(step, _hash(asked))])
         if data.doubt:
             return Key(uuid.uuid4().hex, {}, upstream, data.doubt, subject)
         refers, spelled = sorted({*upstream, *data.refers}), self._spelled[tuple(map(id, data.code))]
-        return Key(_hash([alike, number])[:40], parts, refers, None, subject, *spelled)
+        return Key(_hash([alike, number])[:40], parts | details, refers, None, subject, *spelled)
+
+    def _number(self, step: Step, among: str) -> int:
+        if (step.index, among) not in self._numbers:
+            self._given_out[among] += 1
+            self._numbers[step.index, among] = self._given_out[among]
+        return self._numbers[step.index, among]
+
+    def _details(self, step: Step, data: _Data) -> dict[str, str]:
+        """A short digest for each argument, function, constant and setting, by which a message can name it."""
+        spec, args, kwargs, _ = step.call
+        found = {f"env {name}": _hash(value) for name, value in spec.options.env.items()}
+        for name, value in values.named_arguments(spec.function, args, kwargs).items():
+            own = data.constants.get(id(value)) or self._data([value], step, data.constants)
+            found |= {f"arguments {name}": own.digest, f"files {name}": own.files}
+        for code in data.code:
+            found |= self._details_of_code(code)
+        found |= self._inherited_details[tuple(map(id, data.code))]
+        return {name: digest[:_DETAIL_LENGTH] for name, digest in itertools.islice(found.items(), _MOST_DETAILS)}
+
+    def _details_of_code(self, code: Any) -> dict[str, str]:
+        if id(code) not in self._code_details:
+            walker = self._code[id(code)][1]
+            in_memory = {name: ShallowWalker().digest(value) for name, value in walker.used.items()}
+            on_disk = {name: sorted(texts) for name, texts in walker.sources.statements.items()}
+            names = sorted(in_memory.keys() | on_disk.keys())
+            self._code_details[id(code)] = {
+                f"code {one}": _hash([in_memory.get(one), on_disk.get(one)]) for one in names
+            }
+        return self._code_details[id(code)]
 
     def of_item(self, item: tuple[Any, ...]) -> tuple[bytes | None, set[str]]:
         """The key of a map's item within that map, or None if there is doubt, and the attempts that it points into."""
@@ -122,9 +172,10 @@ class Keys:
             return None, set()
         return None if data.doubt else bytes.fromhex(_hash(parts)), data.refers
 
-    def _data(self, value: Any, step: Step | None) -> _Data:
+    def _data(self, value: Any, step: Step | None, known: Mapping[int, _Data] = {}) -> _Data:
         positions = {source.node: position for position, source in enumerate(step.inputs)} if step else {}
         constants: list[_Data] = []
+        by_id: dict[int, _Data] = {}
         # Each argument is hashed by itself, so that a key stays the same when another node comes to share one.
         given = [step.call.spec.function, *step.call.args, *step.call.kwargs.values()] if step else []
         arguments = {id(one) for one in given if self._graph.is_constant(one)}
@@ -134,7 +185,8 @@ class Keys:
                 return f"input {positions[whole_of(part)]}{''.join(f'[{key!r}]' for key in keys_of(part))}"
             if step is None or (id(part) not in self._graph.shared and id(part) not in arguments):
                 return None
-            constants.append(constant := self._shared.get(id(part)) or self._data(part, None))
+            constants.append(constant := known.get(id(part)) or self._shared.get(id(part)) or self._data(part, None))
+            by_id[id(part)] = constant
             if id(part) in self._graph.shared:
                 self._shared[id(part)] = constant
             return constant.digest
@@ -152,6 +204,7 @@ class Keys:
             _hash([files, *(constant.files for constant in constants)]),
             refers.union(*(constant.refers for constant in constants)),
             next(filter(None, [doubt, *(constant.doubt for constant in constants)]), None),
+            by_id,
         )
 
     def _name_of(self, code: Any) -> tuple[str, str]:
@@ -180,12 +233,23 @@ class Keys:
             ]
             (walker := Walker()).digest([value for module, path, value in places if (module, path[0]) not in covered])
             constants = (text for number in ids for text in self._code[number][1].texts)
-            self._spelled[ids] = list({*constants, *walker.texts, *reached.texts}), reached.names
-            found = {"data": data, "settings": settings.for_resume_key(self._settings, reached.names)}
+            self._spelled[ids] = list({*constants, *walker.texts, *reached.texts}), reached.suffixes
+            keyed = settings.for_resume_key(self._settings, reached.names)
+            found = {"data": data, "settings": keyed}
             self._inherited[ids] = {
                 part: CodeWalker().digest_with_sources(value) for part, value in found.items() if value
             }
+            named: dict[str, list[Any]] = collections.defaultdict(list)
+            for module, path, value in data:
+                named[f"data {full_name(module, str(path[0]))}"].append(value)
+            for library, changed in keyed.items():
+                named |= {f"settings {library}.{name}": [value] for name, value in changed.items()}
+            self._inherited_details[ids] = {name: ShallowWalker().digest(value) for name, value in named.items()}
         return self._inherited[ids]
+
+
+def _without_details(parts: Mapping[str, str]) -> dict[str, str]:
+    return {part: digest for part, digest in parts.items() if part in _CHANGES}
 
 
 def _may_differ(place: Place) -> bool:

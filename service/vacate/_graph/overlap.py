@@ -7,6 +7,10 @@ from .._nodes import Node, whole_of
 from .graph import Graph, Step, with_values
 
 
+def feeds_a_map(source: Step) -> bool:
+    return any(reader.call.map and any(one is source.node for one in reader.call.args) for reader in source.consumers)
+
+
 def may_read_early(graph: Graph, reader: Step, source: Step) -> bool:
     """The source must have no GPU, and the reader must use it for nothing but items."""
     if not (reader.call.map and _makes_values_one_by_one(source)):

@@ -32,6 +32,7 @@ class _Statement:
     attributes: frozenset[str]
     imports: tuple[tuple[str, str | None], ...]  # a module, and the name taken from it if any
     literal: str | None  # the value that it assigns, if that is spelled out
+    is_import: bool
 
 
 class Reader:
@@ -43,6 +44,7 @@ class Reader:
     def __init__(self) -> None:
         self._statements_read = 0
         self._rest = _Closure()
+        self.statements: dict[str, set[str]] = collections.defaultdict(set)  # by the names that they bind
 
     def digest(self, module: str, names: Iterable[str], attributes: Iterable[str] = ()) -> str:
         """A fingerprint of `names` in `module`, and of what they use there and in the user's other modules."""
@@ -53,6 +55,8 @@ class Reader:
             return ""
         digest = closure.digest()
         self._statements_read += len(closure.parts)
+        for name, text in closure.bound:
+            self.statements[name].add(text)
         return digest
 
     def digest_of_the_rest(self) -> str:
@@ -65,6 +69,7 @@ class _Closure:
         self.asked: set[tuple[str, str]] = set()
         self.dotted: set[str] = set()  # any of these may be looked up on any module that is in reach
         self.parts: set[str] = set()
+        self.bound: set[tuple[str, str]] = set()  # each name that a statement among the parts defines, with its text
         self._in_reach: set[str] = set()
         self._module = functools.cache(_Module)
 
@@ -88,6 +93,7 @@ class _Closure:
             self._in_reach.add(f"{module}.{name}")
         for statement in found.statements if name == EVERYTHING else (*found.binding[name], *found.binding[EVERYTHING]):
             self.parts.add(statement.text)
+            self.bound.update((f"{module}.{one}", statement.text) for one in statement.binds if not statement.is_import)
             self.dotted |= statement.attributes
             if DYNAMIC & (statement.reads | statement.attributes):
                 self.dotted.add(EVERYTHING)
@@ -254,7 +260,15 @@ def _statement(text: str, node: ast.stmt, binds: frozenset[str], package: str) -
             imports += [(source, alias.name) for alias in part.names]
     if isinstance(node, ast.FunctionDef) and not any(isinstance(one, ast.Global) for one in ast.walk(node)):
         reads -= _locals_of(node)
-    return _Statement(text, binds, frozenset(reads), frozenset(attributes), tuple(imports), _literal_in(node))
+    return _Statement(
+        text,
+        binds,
+        frozenset(reads),
+        frozenset(attributes),
+        tuple(imports),
+        _literal_in(node),
+        isinstance(node, ast.Import | ast.ImportFrom),
+    )
 
 
 def _locals_of(function: ast.FunctionDef) -> set[str]:

@@ -137,7 +137,7 @@ class Tasks:
         )
         key = key.for_map(step.slot)
         note, earlier = "", self._earlier.get(step.slot, key.parts)
-        if self._resume and (key.doubt or earlier != key.parts):
+        if self._resume and (key.doubt or key.differs_from(earlier)):
             note = f"not reused: {key.why_not(earlier)}"
             log.warning("vacate: stage %r is %s", step.name, note, extra=ALSO_AN_EVENT)
         request = self._new_attempt(step, key, mapping.loading(spec, kwargs))
@@ -234,7 +234,9 @@ class Tasks:
         folder = self._workspace.folder(self._run.new_attempt(step.name, key.refers))
         try:
             request = self._write_request(step, call, folder)
-            return dataclasses.replace(request, watching=reads.watch(folder, key.texts, key.names))
+            return dataclasses.replace(
+                request, watching=reads.watch(folder, key.texts, key.suffixes), feeds_a_map=overlap.feeds_a_map(step)
+            )
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

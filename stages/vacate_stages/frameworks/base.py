@@ -105,6 +105,10 @@ class Library:
         """What resume compares in place of one of its objects, if equal objects do not pickle alike."""
         return NotImplemented
 
+    def paths_in(self, value: Any) -> list[str]:
+        """Texts that may name the files behind one of its objects, if its pickle does not have them as texts."""
+        return []
+
     def outline(self, module: Any, value: Any) -> str | None:
         """If the value is one of its models: words that change once the model has been changed."""
         return None

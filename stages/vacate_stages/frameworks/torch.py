@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import re
 import sys
 import threading
@@ -152,6 +153,19 @@ class Torch(Framework):
         torch = sys.modules["torch"]
         is_constant = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
         return is_constant or type(value) in (torch.dtype, torch.device, torch.Size)
+
+    def content_of(self, value: Any) -> Any:
+        """PyTorch's own pickles have the address of each storage."""
+        torch = sys.modules["torch"]
+        if isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):
+            storage = getattr(value, "_untyped_storage", value).cpu()
+            return str(getattr(value, "dtype", "")), ctypes.string_at(storage.data_ptr(), storage.nbytes())
+        is_ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+        if not is_ordinary or value.is_quantized or value.is_meta or value.is_nested:
+            return NotImplemented
+        data = value.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        about = type(value).__name__, str(value.dtype), tuple(value.shape), str(value.device), value.requires_grad
+        return about, pickle.PickleBuffer(data.numpy()), vars(value)
 
     def outline(self, module: Any, value: Any) -> str | None:
         """PyTorch counts the writes to each tensor, so this reads no weights."""

@@ -11,6 +11,7 @@ from typing import Any
 from .. import reach
 from ..inheritance import borrowing, generators, placing, settings
 from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Sealed
+from ..reads import handed_on, recording
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
 
@@ -19,10 +20,14 @@ class Jobs:
     """What a worker keeps from one job to the next."""
 
     def __init__(
-        self, after_loading: Callable[[], None], watch_writing: Callable[[Job], Callable[[], bool]] | None = None
+        self,
+        after_loading: Callable[[], None],
+        watch_writing: Callable[[Job], Callable[[list[str]], bool]] | None = None,
     ) -> None:
         """`watch_writing` gives a function that says whether a job's files are complete so far."""
         self._watch_writing = watch_writing
+        self.noter: recording.Noter | None = None  # in a graph
+        self.handed_on = handed_on.HandedOn()
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of functions that came by value
         self._after_loading, self._pid = after_loading, os.getpid()
         self.history: list[Job] = []  # the one whose value is kept, if there is one, and the current one
@@ -92,6 +97,8 @@ class Jobs:
         if setup and inspect.iscoroutine(prepared := setup()):
             self._await(prepared)
         self.placer.check()
+        if self.noter and job.item is None:
+            self.noter.note_given((args, kwargs))
         value = (function if callable(function) else self._target(function))(*args, **kwargs)
         if inspect.iscoroutine(value):
             value = self._await(value)
@@ -105,8 +112,19 @@ class Jobs:
             run_to_the_end(value)
             return Sealed("")
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
-            return self._store_yielded(job, self._produced(value))
+            return self._store_yielded(job, (self._note_value(job, one) for one in self._produced(value)))
+        if job.item is None:
+            job = job._replace(feeds_a_map=False)  # a list that is returned whole has no earlier and later values
+        self._note_value(job, value)
+        self.handed_on.show()
         return self._store(job, value)
+
+    def _note_value(self, job: Job, value: Any) -> Any:
+        if self.noter:
+            self.noter.note_returned(value)
+        if job.feeds_a_map:
+            self.handed_on.add(value)
+        return value
 
     def _target(self, name: tuple[str, str] | None) -> Any:
         """What a request means when it has no function: the kept value, or one of its methods or attributes."""
@@ -126,14 +144,19 @@ class Jobs:
 
     def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Sealed:
         if job.result_to != "spool":
-            watch = self._watch_writing if job.limit_file else None
-            spool.dump_all(produced, Path(job.result), spool.Pace(job.limit_file, watch(job)) if watch else None)
+            spool.dump_all(produced, Path(job.result), self._pace(job))
             return Sealed(job.result, job.result_to == "caller")
         spool.dump_all(produced, draft := Path(f"{job.result}-yielded"))
         try:
             return self._store(job, values.load_result(draft))
         finally:
             values.remove(draft)
+
+    def _pace(self, job: Job) -> spool.Pace | None:
+        if not (self._watch_writing and job.limit_file):
+            return None
+        is_complete = self._watch_writing(job)
+        return spool.Pace(job.limit_file, lambda: is_complete(self.handed_on.waiting()) and self.handed_on.show())
 
     def _produced(self, generator: Any) -> Iterator[Any]:
         yield from generator if inspect.isgenerator(generator) else self._stepping(generator)

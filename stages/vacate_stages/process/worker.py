@@ -171,7 +171,7 @@ class _Worker:
     def _run(self, job: Job) -> Sealed | Failure:
         if not job.watching:
             return self._jobs.run(job)
-        self._noter = self._noter or recording.Noter(job.watching, self._start.env)
+        self._noter = self._jobs.noter = self._noter or recording.Noter(job.watching, self._start.env)
         self._noter.begin_job(job.watching)
         if self._marker and job.item is not None:
             finishing.flush_native_streams()
@@ -212,6 +212,8 @@ class _Worker:
                 f"returned, but {unfinished} was still at work {writers.PATIENCE_SECONDS:g} s later and had to be "
                 "ended, so output_dir() may be incomplete. Wait for that process, or end it, before returning",
             )
+        if not (failed or failure) and (fault := self._jobs.handed_on.fault()):
+            failure = Failure("transport", fault)
         if self._noter:
             self._noter.end_job(last=True)
         return failure

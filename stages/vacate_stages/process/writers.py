@@ -19,6 +19,7 @@ from .threads import QUIET_SECONDS
 PATIENCE_SECONDS = 10.0
 _DATA_LOADER = "pt_data_worker"  # PyTorch's forks, which have merely inherited our files
 _POLL_SECONDS = 0.02
+_MOST_ASKED = 20
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")  # they wait for our end
 
 
@@ -27,15 +28,19 @@ def has_open_file(folder: str) -> bool:
     return any(_is_within(path, folder) for path in _open_files("self", only_for_writing=True))
 
 
-def watch(job: Job) -> Callable[[], bool]:
-    """Gives a function that says whether the job has closed all that it has written, and has no child at work there."""
+def watch(job: Job) -> Callable[[list[str]], bool]:
+    """Gives a function that says whether the job has closed all that it has written, and has no child at work on it.
+
+    That function takes the paths, besides the output folder, that the job has handed on.
+    """
     before = set(_open_files("self", only_for_writing=True))
 
-    def is_complete() -> bool:
+    def is_complete(paths: list[str]) -> bool:
         opened = set(_open_files("self", only_for_writing=True)) - before
+        opened -= {os.path.realpath(job.watching.log)} if job.watching else set()
         if any(os.path.isfile(path) and not path.startswith(os.path.realpath(job.result)) for path in opened):
             return False
-        return not (_has_had_children() and children(job.output_dir))
+        return not (_has_had_children() and any(map(children, [job.output_dir, *paths[:_MOST_ASKED]])))
 
     return is_complete
 

@@ -13,6 +13,7 @@ _OUR_VARIABLES = (
     *("VACATE_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTHONPATH"),
     *("TF_FORCE_GPU_ALLOW_GROWTH", "XLA_PYTHON_CLIENT_", "XLA_CLIENT_", "CUPY_GPU_MEMORY_LIMIT"),
 )
+PASSING_ON_VARIABLES = frozenset({"get", "getenv", "setdefault", "pop", "__contains__", "expandvars", "expanduser"})
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
@@ -31,6 +32,13 @@ def is_never_input(path: str, workspace: str) -> bool:
     is_device = path.startswith(_NO_FILES) and not path.startswith("/dev/shm/")
     is_scratch = "/vacate-scratch-" in path or "/__pycache__/" in path
     return is_device or is_scratch or f"{path}/".startswith(tuple(stored)) or not is_users_file(path)
+
+
+def may_be_named_input(path: str, cwd: str, workspace: str) -> bool:
+    """Whether a path may be an input if a text merely names it. A folder such as `.` or `/tmp` may not."""
+    is_above_us = any(f"{one}/".startswith(os.path.join(path, "")) for one in (cwd, workspace, os.path.expanduser("~")))
+    is_the_systems = os.path.isdir(path) and (path.count("/") == 1 or is_a_librarys_own(path, cwd))
+    return not (is_above_us or is_the_systems or is_never_input(path, workspace))
 
 
 def is_a_librarys_own(path: str, cwd: str) -> bool:

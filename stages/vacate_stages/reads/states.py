@@ -1,28 +1,34 @@
 """The lines of a log of reads, and the state of each kind of input."""
 
+import ast
 import glob
 import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 FILE = "reads.jsonl"
-HEADER = '{"format": 1}'
-MOST_FILES = 100_000
+HEADER = '{"format": 2}'
+HEADERS = ('{"format": 1}', HEADER)  # the second only adds kinds
+MOST_FILES = 100_000  # below one path
+MOST_READS = 250_000  # of one job
+_as_json = json.JSONEncoder().encode
 
 
 class Read(NamedTuple):
     worker: int
     job: int  # the index of a map's item, or -1
     site: int  # stands for the lines of the user's code that led to it
-    kind: str  # a key of STATES, or "variable", "wrote", "made" or "too many"
+    kind: str  # a key of STATES, or "variable", "wrote", "made", "seen ending" or "too many"
     name: str  # a relative path starts from the caller's working folder
     state: Any = None
 
     def encoded(self) -> bytes:
-        return f"\n{json.dumps(self)}".encode()  # the line before may have been cut short
+        """It begins with a line break, since the line before may have been cut short."""
+        state = "null" if self.state is None else _as_json(self.state)
+        return f'\n[{self.worker}, {self.job}, {self.site}, "{self.kind}", {_as_json(self.name)}, {state}]'.encode()
 
 
 def of_file(path: str) -> str | None:
@@ -46,21 +52,82 @@ def of_glob(pattern: str) -> str:
     return _digest(sorted(one for one in glob.glob(pattern, recursive=True) if all(map(_is_data, one.split("/")))))
 
 
+def of_folder(folder: str) -> str | None:
+    """Its names, with its files' sizes and times."""
+    try:
+        return _digest([(name, of_file(f"{folder}/{name}")) for name in sorted(filter(_is_data, os.listdir(folder)))])
+    except (OSError, ValueError):
+        return None
+
+
+def of_matches(pattern: str) -> str:
+    found = sorted(one for one in glob.glob(pattern, recursive=True) if all(map(_is_data, one.split("/"))))
+    return _digest([(os.path.basename(one), of_file(one)) for one in found])
+
+
+def of_presence(path: str) -> str | None:
+    return "folder" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+
+
+def of_link(path: str) -> str | None:
+    return os.readlink(path) if os.path.islink(path) else None
+
+
+def of_source(path: str) -> str | None:
+    """A module's code, without its comments."""
+    try:
+        with open(path, "rb") as file:
+            return _digest(ast.dump(ast.parse(file.read())))
+    except (OSError, ValueError, SyntaxError):
+        return None
+
+
 def of_name(path: str) -> str | None:
-    """All that is at a path which the code spells out. An empty file is as good as none, since none of it is read."""
+    """All that is at a path which a text names. An empty file is as good as none, since none of it is read."""
     if not os.path.isdir(path):
-        return None if (state := of_file(path)) is None or state.startswith("0 ") else state
-    found = []
-    for parent, folders, names in os.walk(path):
+        if (state := of_file(path)) is None or state.startswith("0 "):
+            return None
+        return " ".join(filter(None, [state, *map(of_journal, journals_of(path))]))
+    found = [(*os.path.split(one), of_file(one)) for one in files_below(path)]
+    return os.urandom(8).hex() if len(found) > MOST_FILES else _digest(found)
+
+
+def journals_of(path: str) -> list[str]:
+    """While SQLite or DuckDB has a database open, its newest rows may be in a file beside it."""
+    return [f"{path}-wal", f"{path}.wal"]
+
+
+def of_journal(path: str) -> str | None:
+    """A mere reader makes an empty one, and sets its change time if it runs as root."""
+    return None if (state := of_file(path)) is None or state.startswith("0 ") else state.rpartition(" ")[0]
+
+
+def files_below(folder: str) -> Iterator[str]:
+    """It stops once there are more than MOST_FILES."""
+    count = 0
+    for parent, folders, names in os.walk(folder):
         folders[:] = sorted(filter(_is_data, folders))
-        found += [(parent, name, of_file(os.path.join(parent, name))) for name in sorted(names)]
-        if len(found) > MOST_FILES:
-            return os.urandom(8).hex()
-    return _digest(found)
+        yield from (os.path.join(parent, name) for name in sorted(names))
+        if (count := count + len(names)) > MOST_FILES:
+            return
 
 
-def of_variable(name: str, value: str | None) -> str:
-    return _digest([name, value])
+def changed_at(path: str) -> int:
+    state = of_file(path)
+    return int(state.split()[2]) if state and state != "no file" else 0
+
+
+def with_parents(path: str) -> Iterator[str]:
+    while path.strip("/"):
+        yield path
+        path = os.path.dirname(path)
+
+
+def of_variable(name: str, env: Mapping[str, str]) -> str:
+    """A name that ends with a star stands for all that begin with it, in any letter case."""
+    if name.endswith("*"):
+        return _digest(sorted(item for item in env.items() if item[0].upper().startswith(name[:-1])))
+    return _digest([name, env.get(name)])
 
 
 def _is_data(name: str) -> bool:
@@ -73,7 +140,16 @@ def _digest(value: object) -> str:
 
 STATES: dict[str, Callable[[str], str | None]] = {
     "file": of_file,
-    "listing": of_listing,
+    "journal": of_journal,
+    "folder": of_folder,
+    "matches": of_matches,
+    "presence": of_presence,
+    "link": of_link,
+    "source": of_source,
+    "name": of_name,  # a text names it
+    "handed": of_name,  # a library has been given its path
+    "ending": of_matches,  # the files that a name which the code computes may be
+    "output": of_file,
+    "listing": of_listing,  # these two are only in logs of format 1
     "glob": of_glob,
-    "name": of_name,
 }

@@ -276,11 +276,15 @@ def touch_pages() -> None:
     Path(os.devnull).open("rb").close()
 
 
-def _named(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+def named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        arguments = dict(inspect.signature(function).bind_partial(*args, **kwargs).arguments)
+        return dict(inspect.signature(function).bind_partial(*args, **kwargs).arguments)
     except (TypeError, ValueError):
-        arguments = {"args": args, **kwargs}
+        return {"args": args, **kwargs}
+
+
+def _named(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    arguments = named_arguments(function, args, kwargs)
     return [*((f"argument {name}", value) for name, value in arguments.items()), ("the function", function)]
 
 

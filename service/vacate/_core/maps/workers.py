@@ -193,7 +193,8 @@ class _WorkerThread:
                     checkpoint_dir=checkpoint,
                     inherited=item.inherited,
                     watching=request.watching
-                    and request.watching._replace(worker=self._number, job=item.index, names=()),
+                    and request.watching._replace(worker=self._number, job=item.index, spelled=(), words=()),
+                    feeds_a_map=request.feeds_a_map,
                     item=item.index,
                 )
                 worker.send(job, item.index)
