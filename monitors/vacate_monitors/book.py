@@ -225,7 +225,7 @@ class Book(msgspec.Struct):
 
     def _take_unseen_end(self, note: Note, since: float, at: float) -> None:
         """Whatever has come into the level since the stage last looked may be that process's."""
-        if rises := [one for one in self.taken if one.before.at >= since]:
+        if rises := [one for one in self.taken if one.before.at >= since or one.at > since]:
             size, before = sum(one.likely_size for one in rises), rises[0].before
             self.taken = less(self.taken, rises)
             whole = Amount(size, before, before.level + size, at, part_of=sum(one.part_of for one in rises))
@@ -251,7 +251,10 @@ class Book(msgspec.Struct):
             )
         if amount:
             holders = 1 + sum(one.holds_unlisted for one in self.members.values() if one is not member)
-            self.taken = less(self.taken, rises) + unlisted.strangers_part(rises, amount, base, holders)
+            # The rises that remain may be this stage's, and the latest one that of a process which has yet to end.
+            remaining = unlisted.strangers_part(rises, amount, base, holders)
+            latest = max((one.at for one in rises), default=at)
+            self.taken = less(self.taken, rises) + tuple(replace(one, at=latest) for one in remaining)
             # If a fall that was put down to others may have been this amount, they now wait for it too.
             if awaited := [one for one in rises if (one.stages or one.entries) and not end.is_ahead]:
                 (amount,) = in_place_of(awaited, (replace(amount, before=base),), bool, at)

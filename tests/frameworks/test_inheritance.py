@@ -18,7 +18,7 @@ def test_a_script_that_seeds_torch_repeats_itself_and_no_call_repeats_another():
     script = """
         import torch, vacate
         torch.manual_seed(0)
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(1)
         draw = vacate.stage(lambda _=0: f"{torch.rand(1).item()} {torch.rand(1, generator=generator).item()}")
         print(draw(), draw(), *draw.map(range(3), concurrency={}), draw())
     """

@@ -12,6 +12,7 @@ from vacate_monitors.book import Book, Note
 from vacate_monitors.bookkeeper import Bookkeeper
 from vacate_monitors.samples import CudaUse, Sample
 from vacate_monitors.traces import Replay
+from vacate_monitors.unlisted import UnlistedEnd
 from vacate_monitors.verdict import judge
 
 MiB = 1 << 20
@@ -280,6 +281,25 @@ def join(first):
     keeper = Bookkeeper(account.stage, Book.open(first), BookFiles("gpu"))
     keeper.enter(first, Note(account.stage, account.title), first.at, None)
     return account, keeper
+
+
+def test_a_stage_that_counts_a_siblings_rise_as_its_own_leaves_it_the_earlier_ones():
+    counting, with_child = Note("a", "a", holds_unlisted=True), Note("b", "b")
+    steps = [
+        (0, with_child),
+        (0, counting._replace(holds_unlisted=False)),
+        (300, counting),
+        (1000, counting),
+        (1000, with_child),
+        (2000, counting),  # the child's memory, which has the size of all that the worker took in two steps
+        (2000, Note("a", "a", unlisted_end=UnlistedEnd(1000 * MiB, is_ahead=True))),
+        (2000, with_child._replace(unseen_end=True)),
+        (1000, Note("a", "a")),
+    ]
+    book = Book.open(Sample(0.0, 0, {}))
+    for at, (level, note) in enumerate(steps, 1):
+        book = book.after(Sample(at / 100, level * MiB, {}), note)
+    assert book.awaited_by("b") and not book.after(Sample(1.0, 0, {}), with_child).awaited_by("b")
 
 
 def test_a_reading_that_another_has_overtaken_is_taken_again_and_undoes_nothing():

@@ -15,7 +15,7 @@ import polars as pl
 import pytest
 
 import vacate
-from support import cli, python, write
+from support import cli, in_background, python, write
 
 # Each way of reading has a folder and files of its own, and gives the number that was last put there.
 WAYS = """
@@ -158,6 +158,26 @@ def test_a_file_that_a_stage_has_written_elsewhere_is_a_part_of_its_result(save,
     assert status(first) == "reused" and "features.json', which it wrote or returned, changed" in caplog.text
     os.remove("features.json")
     assert status(first) == "succeeded" and os.path.exists("features.json")
+
+
+@pytest.mark.parametrize("read", [lambda: pl.read_csv("rows.csv").height, lambda: len(pd.read_csv("rows.csv"))])
+def test_a_file_that_another_program_changes_while_the_stage_runs_is_not_taken_for_its_own(read, gate):
+    write("rows.csv", "a\n1")
+    node = vacate.stage(lambda: (read(), gate.pass_through())[0]).bind()
+    first = in_background(vacate.run, node)
+    gate.news()
+    write("rows.csv", "a\n1\n2")
+    gate.open()
+    assert [first.result().value, vacate.run(node, resume=True).value] == [1, 2]
+
+
+def test_a_stage_that_opens_very_many_files_is_still_watched():
+    for number in range(1200):
+        write(f"many/{number}", "")
+    node = vacate.stage(lambda: sum(len(Path(f"ma{'ny'[:2]}/{n}").read_text()) for n in range(1200))).bind()
+    assert [status(node), status(node)] == ["succeeded", "reused"]
+    write("many/1199", "x")
+    assert vacate.run(node, resume=True).value == 1
 
 
 def test_only_the_item_whose_file_is_gone_is_computed_again():

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import os
 import shutil
 import time
@@ -123,7 +124,9 @@ class _RememberedResults(Results):
                 self._earlier_keys[folder] = keys = {line.key for line in lines}
                 self._stored |= {key: [] for key in keys - self._stored.keys()}
                 changes = reads.Changes(folder / states.FILE, self._destination.env)
-                lines = [line for line in lines if not changes.reach(line.worker, line.index)]
+                by_worker = itertools.pairwise(sorted(lines, key=lambda line: line.worker))
+                in_order = all(one.index < later.index for one, later in by_worker if one.worker == later.worker)
+                lines = [line for line in lines if not changes.reach(line.worker, line.index, in_order=in_order)]
                 useful = {line.worker for line in lines}
                 for note in items.workers_in(folder).values():
                     if note.worker in useful and (note.waived or not (superseded and note.baselines)):

@@ -99,12 +99,15 @@ class Changes:
             return f"it computes the name of a file that vacate could not see it read, and {what} changed"
         return f"{what}, which it {_HOW_USED.get(first.kind, 'read')}, changed"
 
-    def reach(self, worker: int, item: int) -> bool:
-        """Whether a change affects this item, which may have had the data from its worker's cache."""
-        sites = self._jobs.get(worker, {}).items()
-        return (worker, item) in self._with_changed_output or any(
-            item in jobs or (worker, item, site) not in self._sites for site, jobs in sites
-        )
+    def reach(self, worker: int, item: int, *, in_order: bool) -> bool:
+        """Whether a change affects this item, which may have had the data from its worker's cache.
+
+        If the worker took its items `in_order`, a later item's read cannot have filled that cache.
+        """
+        if (worker, item) in self._with_changed_output:
+            return True
+        sites = ((site, jobs) for site, jobs in self._jobs.get(worker, {}).items() if not in_order or min(jobs) <= item)
+        return any(item in jobs or (worker, item, site) not in self._sites for site, jobs in sites)
 
 
 def _lines_in(path: Path, having: bytes = b"") -> list[Read]:

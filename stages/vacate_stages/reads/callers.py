@@ -2,6 +2,7 @@
 
 import dis
 import itertools
+import re
 import sys
 import zlib
 from types import FrameType
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from . import ignored
 
 _LOADS_CODE = ("importlib", "_frozen_importlib", "zipimport", "linecache", "tokenize", "pkgutil", "coverage", "inspect")
+_READS = re.compile(r"(?<![a-z])(read|load|scan)")
 _MOST_KNOWN = 10_000
 
 
@@ -18,6 +20,7 @@ class Caller(NamedTuple):
     is_housekeeping: bool  # Python is loading code, or vacate is running a nested stage
     is_user: bool  # with nothing but Python's own library in between
     library: str  # the nearest package that is not Python's own, unless `is_user`
+    is_reading: bool  # by the name of the function that the user's code has called
     helpers: frozenset[str]  # the functions of Python's own library that it has come through
 
 
@@ -51,6 +54,9 @@ def _judge(frames: list[FrameType]) -> Caller:
         is_housekeeping=any(map(_is_loading_code, libraries)) or bool(is_ours),
         is_user=has_user and not library,
         library=library,
+        is_reading=bool(
+            has_user and libraries and _READS.search(" ".join(one.f_code.co_name for one in libraries[-3:]))
+        ),
         helpers=frozenset(one.f_code.co_name for one in helpers),
     )
 
@@ -59,7 +65,8 @@ def is_a_computed_import(frame: FrameType | None) -> bool:
     """Whether a module is being run for the stage, and not for an import statement, whose code is in the key."""
     frames = [one for one in _stack(frame) if not _is_our_hook(one)]
     loading = [at for at, one in enumerate(frames) if _module_of(one).startswith(("importlib", "_frozen", "runpy"))]
-    for asking in (frames[at + 1] for at in loading if at + 1 not in loading and at + 1 < len(frames)):
+    for at in (at + 1 for at in loading if at + 1 not in loading and any(map(_is_users, frames[at + 1 :]))):
+        asking = frames[at]
         is_statement = dis.opname[asking.f_code.co_code[asking.f_lasti]] == "IMPORT_NAME"
         if not (is_statement or _module_of(asking).startswith("vacate")):
             return True

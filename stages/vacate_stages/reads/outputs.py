@@ -28,7 +28,8 @@ class Outputs:
         """Of a folder, only the files count that have changed `since` the job began."""
         for path in paths:
             if os.path.isdir(path):
-                self._new.update(one for one in states.files_below(path) if states.changed_at(one) >= since)
+                files = (os.path.join(folder, name) for folder, name, _ in states.files_below(path))
+                self._new.update(one for one in files if states.changed_at(one) >= since)
             else:
                 self._new.add(path)
 

@@ -1,10 +1,13 @@
 """The lines of a log of reads, and the state of each kind of input."""
 
 import ast
+import contextlib
 import glob
 import hashlib
+import itertools
 import json
 import os
+import posix
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +16,8 @@ FILE = "reads.jsonl"
 HEADER = '{"format": 2}'
 HEADERS = ('{"format": 1}', HEADER)  # the second only adds kinds
 MOST_FILES = 100_000  # below one path
-MOST_READS = 250_000  # of one job
+MOST_READS = 100_000  # of one job
+Scans = dict[str, tuple[list[str], list[tuple[str, str | None]]]]  # the folders that have been looked through already
 _as_json = json.JSONEncoder().encode
 
 
@@ -34,7 +38,7 @@ class Read(NamedTuple):
 def of_file(path: str) -> str | None:
     """No program can set a file's change time back, so its contents need not be read."""
     try:
-        status = os.stat(path)
+        status = posix.stat(path)  # os.stat may be watched, which makes it slower
     except (OSError, ValueError):
         return None
     is_file = stat.S_ISREG(status.st_mode)
@@ -52,12 +56,24 @@ def of_glob(pattern: str) -> str:
     return _digest(sorted(one for one in glob.glob(pattern, recursive=True) if all(map(_is_data, one.split("/")))))
 
 
-def of_folder(folder: str) -> str | None:
+def of_folder(folder: str, scans: Scans | None = None) -> str | None:
     """Its names, with its files' sizes and times."""
     try:
-        return _digest([(name, of_file(f"{folder}/{name}")) for name in sorted(filter(_is_data, os.listdir(folder)))])
+        folders, files = _scan(folder, scans)
     except (OSError, ValueError):
         return None
+    return _digest([folders, [one for one in files if _is_data(one[0])]])
+
+
+def _scan(folder: str, scans: Scans | None) -> tuple[list[str], list[tuple[str, str | None]]]:
+    """Its folders, and its other names with their states."""
+    scans = {} if scans is None else scans
+    if folder not in scans:
+        with os.scandir(folder) as entries:
+            kinds = sorted((one.name, one.is_dir()) for one in entries)
+        files = [(name, of_file(f"{folder}/{name}")) for name, is_folder in kinds if not is_folder]
+        scans[folder] = [name for name, is_folder in kinds if is_folder and _is_data(name)], files
+    return scans[folder]
 
 
 def of_matches(pattern: str) -> str:
@@ -82,13 +98,13 @@ def of_source(path: str) -> str | None:
         return None
 
 
-def of_name(path: str) -> str | None:
+def of_name(path: str, scans: Scans | None = None) -> str | None:
     """All that is at a path which a text names. An empty file is as good as none, since none of it is read."""
     if not os.path.isdir(path):
         if (state := of_file(path)) is None or state.startswith("0 "):
             return None
         return " ".join(filter(None, [state, *map(of_journal, journals_of(path))]))
-    found = [(*os.path.split(one), of_file(one)) for one in files_below(path)]
+    found = files_below(path, scans)
     return os.urandom(8).hex() if len(found) > MOST_FILES else _digest(found)
 
 
@@ -102,14 +118,15 @@ def of_journal(path: str) -> str | None:
     return None if (state := of_file(path)) is None or state.startswith("0 ") else state.rpartition(" ")[0]
 
 
-def files_below(folder: str) -> Iterator[str]:
-    """It stops once there are more than MOST_FILES."""
-    count = 0
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(filter(_is_data, folders))
-        yield from (os.path.join(parent, name) for name in sorted(names))
-        if (count := count + len(names)) > MOST_FILES:
-            return
+def files_below(folder: str, scans: Scans | None = None) -> list[tuple[str, str, str | None]]:
+    """Each one's folder, name and state. It stops once there are more than MOST_FILES."""
+    found, todo = list[tuple[str, str, str | None]](), [folder]
+    while todo and len(found) <= MOST_FILES:
+        with contextlib.suppress(OSError):
+            folders, files = _scan(parent := todo.pop(), scans)
+            found += [(parent, name, state) for name, state in files]
+            todo += itertools.filterfalse(os.path.islink, (os.path.join(parent, name) for name in reversed(folders)))
+    return found
 
 
 def changed_at(path: str) -> int:
