@@ -250,9 +250,8 @@ class Book(msgspec.Struct):
                 end, base, self.level if end.is_ahead else max(self.level, last.level), rises, at
             )
         if amount:
-            holders = 1 + sum(one.holds_unlisted for one in self.members.values() if one is not member)
             # The rises that remain may be this stage's, and the latest one that of a process which has yet to end.
-            remaining = unlisted.strangers_part(rises, amount, base, holders)
+            remaining = unlisted.strangers_part(rises, amount, base)
             latest = max((one.at for one in rises), default=at)
             self.taken = less(self.taken, rises) + tuple(replace(one, at=latest) for one in remaining)
             # If a fall that was put down to others may have been this amount, they now wait for it too.

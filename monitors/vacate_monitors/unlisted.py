@@ -46,10 +46,10 @@ def managed_beside_siblings(end: UnlistedEnd, base: Mark, last: Mark, at: float)
     return Amount(size, base, last.level, at, is_doubtful=True, part_of=size) if has_risen else None
 
 
-def strangers_part(rises: list[Amount], amount: Amount, base: Mark, holders: int) -> tuple[Amount, ...]:
-    """What remains of the rises beside this amount. So many stages may hold as much, and each tells of its own end."""
+def strangers_part(rises: list[Amount], amount: Amount, base: Mark) -> tuple[Amount, ...]:
+    """What remains of the rises beside this amount."""
     if (size := amount.size) is None or near(amount.top - base.level, size):
         return ()
     if len(rises) == 1 and (rest := rises[0].likely_size - size) > TOLERANCE:  # several programs made it together
         return (replace(rises[0], size=rest, top=rises[0].top - size),)
-    return less(tuple(rises), [one for one in rises if near(one.likely_size, size)][:holders])
+    return less(tuple(rises), [one for one in rises if near(one.likely_size, size)][:1])

@@ -302,6 +302,18 @@ def test_a_stage_that_counts_a_siblings_rise_as_its_own_leaves_it_the_earlier_on
     assert book.awaited_by("b") and not book.after(Sample(1.0, 0, {}), with_child).awaited_by("b")
 
 
+def test_a_stage_that_counts_its_memory_takes_only_one_rise_of_that_size():
+    holding, with_child = [Note(name, name, holds_unlisted=True) for name in "ab"], Note("c", "c")
+    ends = [Note(name, name, unlisted_end=UnlistedEnd(1000 * MiB, is_ahead=True)) for name in "ab"]
+    steps = [(0, with_child), (0, Note("b", "b")), (1000, holding[1]), (1000, Note("a", "a")), (1000, with_child)]
+    steps += [(2000, holding[0]), (3000, holding[0]), (3000, ends[0]), (3000, ends[1])]
+    steps += [(3000, with_child._replace(unseen_end=True)), (2000, with_child), (1000, with_child)]
+    book = Book.open(Sample(0.0, 0, {}))
+    for at, (level, note) in enumerate(steps, 1):
+        book = book.after(Sample(at / 100, level * MiB, {}), note)
+    assert all(map(book.awaited_by, "abc"))
+
+
 def test_a_reading_that_another_has_overtaken_is_taken_again_and_undoes_nothing():
     idle, running = Sample(1, 4000 * MiB, {}), Sample(2, 5000 * MiB, {7: 1000 * MiB}, ours={7: 7})
     (account, keeper), (slow_account, slow) = join(idle), join(idle)
