@@ -12,7 +12,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from . import users_code
@@ -35,9 +35,16 @@ class References(NamedTuple):
     texts: frozenset[str]
     sets_globals: frozenset[str]
     sets_attributes: frozenset[str]
+    sets_keys: frozenset[tuple[str]]  # that it spells out, each in a tuple of one
     sets_closures: frozenset[str]
     sets_items: bool
     suffixes: frozenset[str]  # the texts that it puts after a computed one
+
+
+class Assigning(NamedTuple):
+    function: str
+    sets: frozenset[str | tuple[str]]
+    mentions: frozenset[str]
 
 
 def walk(roots: Iterable[Any], leads_to: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -103,6 +110,16 @@ def vars_of(value: object) -> dict[str, Any]:
         return {}
 
 
+def attributes_of(value: object) -> dict[str, Any]:
+    """The same, with those that it has in slots."""
+    found = vars_of(value)
+    for base in () if issubclass(type(value), type) else type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            with contextlib.suppress(AttributeError):
+                found |= {name: slot.__get__(value)} if type(slot) is MemberDescriptorType else {}
+    return found
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     todo = [code]
     while todo:
@@ -114,6 +131,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def references(code: CodeType) -> References:
     used, imports = set(), set()
     stores: dict[str, set[str]] = {"STORE_GLOBAL": set(), "STORE_ATTR": set(), "STORE_DEREF": set()}
+    keys: set[tuple[str]] = set()
     sets_items = False
     names: set[str] = set()
     texts: set[str] = set()
@@ -132,7 +150,9 @@ def references(code: CodeType) -> References:
             elif step.opname == "LOAD_CONST" and type(step.argval) is str:
                 is_added = steps[at + 1].opname == "BINARY_OP" and steps[at + 1].argrepr == "+"
                 suffixes.update([step.argval] if is_added or steps[at - 1].opname.startswith("FORMAT_") else [])
-            sets_items |= step.opname == "STORE_SUBSCR"
+            if step.opname == "STORE_SUBSCR":
+                sets_items = True
+                keys.update([(steps[at - 1].argval,)] if steps[at - 1].opname == "LOAD_CONST" else [])
     return References(
         globals=sorted(used),
         imports=sorted(imports),
@@ -140,6 +160,7 @@ def references(code: CodeType) -> References:
         texts=frozenset(texts),
         sets_globals=frozenset(stores["STORE_GLOBAL"]),
         sets_attributes=frozenset(stores["STORE_ATTR"]),
+        sets_keys=frozenset(keys),
         sets_closures=frozenset(stores["STORE_DEREF"].intersection(code.co_freevars)),
         sets_items=sets_items or not names.isdisjoint(_FILLING),
         suffixes=frozenset(suffixes),
@@ -178,8 +199,8 @@ class Reached:
         self.names: set[str] = set()  # that the code mentions, and of the classes of the objects that it reaches
         self.texts: set[str] = set()
         self.suffixes: set[str] = set()
-        # What each function assigns, and all that it mentions: globals by their module, and attributes by None.
-        self.assigning: dict[str | None, list[tuple[frozenset[str], frozenset[str]]]] = collections.defaultdict(list)
+        # Functions that assign globals, by their module, and those that assign attributes or items, by None.
+        self.assigning: dict[str | None, list[Assigning]] = collections.defaultdict(list)
         self.filled: set[str] = set()  # all that is mentioned by functions that put items into containers
         self.assigns_closures = False
         self.imported_late: list[ModuleType] = []  # inside a function
@@ -214,6 +235,7 @@ class Reached:
         found = parts(value)
         if kind is FunctionType:
             found += self._through_function(value, found) if users_code.is_users_definition(value) else ()
+            found += self._through_attributes(value)
         elif issubclass(kind, type):
             self._owners += [value] * users_code.is_users_definition(value)
         elif kind is property:
@@ -225,8 +247,18 @@ class Reached:
             members = dict.values(value) if base is dict else base.__iter__(value)
             found += itertools.islice(members, _SAMPLE if base.__len__(value) > _TABLE else None)
         if kind is not FunctionType and not issubclass(kind, type) and users_code.is_users_definition(kind):
-            found += vars_of(value).values()
+            found += attributes_of(value).values()
         return [one for one in found if type(one) not in ATOMS]
+
+    def _through_attributes(self, function: FunctionType) -> list[Any]:
+        """A function may have attributes, such as the registry of singledispatch, to which any module adds."""
+        if type(registry := vars(function).get("registry")) is MappingProxyType:
+            homes = (sys.modules.get(str(getattr(one, "__module__", None))) for one in registry.values())
+            self.imported_late += [home for home in homes if home and users_code.is_users(home)]
+            return list(registry.values())
+        if vars(function) and "__wrapped__" not in vars(function) and users_code.is_users_definition(function):
+            self._owners.append(function)
+        return []
 
     def _through_function(self, function: FunctionType, direct: list[Any]) -> list[ModuleType]:
         """Notes the variables that it names, and gives the user's modules that it imports."""
@@ -237,9 +269,14 @@ class Reached:
         self.filled |= found.names if found.sets_items else frozenset()
         self.assigns_closures |= bool(found.sets_closures or (found.sets_items and function.__closure__))
         if found.sets_globals:
-            self.assigning[str(namespace.get("__name__"))].append((found.sets_globals, found.names))
-        if found.sets_attributes and function.__name__ not in ("__init__", "__post_init__"):
-            self.assigning[None].append((found.sets_attributes, found.names))
+            self.assigning[str(namespace.get("__name__"))].append(
+                Assigning(function.__name__, found.sets_globals, found.names)
+            )
+        if (parts := found.sets_attributes | found.sets_keys) and function.__name__ not in (
+            "__init__",
+            "__post_init__",
+        ):
+            self.assigning[None].append(Assigning(function.__name__, parts, found.names))
         imported = [module for level, name in found.imports for module in _modules_of(level, name, namespace)]
         if not found.names.isdisjoint(("import_module", "__import__")):
             imported += [module for name in found.texts for module in _modules_of(0, name, namespace)]

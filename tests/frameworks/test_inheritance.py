@@ -62,7 +62,9 @@ def test_both_of_pytorchs_ways_to_choose_tf32_arrive(change):
     assert python(script) == "True\n"
 
 
-@pytest.mark.parametrize("change", ["work.MODEL.load_state_dict(work.MODEL.state_dict())", "work.MODEL.eval()"])
+@pytest.mark.parametrize(
+    "change", ["work.MODEL.load_state_dict(work.MODEL.state_dict())", "work.MODEL = work.torch.nn.Linear(1, 2)"]
+)
 def test_a_modules_model_that_the_caller_has_changed_is_refused_by_name(change):
     write("work.py", "import torch\nMODEL = torch.nn.Linear(1, 1)\npredict = lambda: len(MODEL(torch.ones(1)))")
     printed = python(f"""
@@ -88,3 +90,25 @@ def test_equal_tensors_and_models_are_reused_in_another_process():
     """
     printed = [python(script, env=os.environ | {"SEED": seed}).strip() for seed in "112"]
     assert printed == ["{'succeeded'}", "{'reused'}", "{'succeeded'}"]
+
+
+def test_a_modules_model_is_in_the_callers_mode():
+    write("work.py", "import torch\nMODEL = torch.nn.Sequential(torch.nn.Dropout())\nmode = lambda: MODEL[0].training")
+    assert python("import vacate, work; work.MODEL.eval(); print(vacate.stage(work.mode)())") == "False\n"
+
+
+def test_training_runs_in_a_graph_and_is_reused():
+    script = """
+        import vacate
+        @vacate.stage
+        def train():
+            import torch
+            model = torch.compile(torch.nn.Linear(1, 1), backend="eager")
+            optimizer = torch.optim.Adam(model.parameters())
+            for batch in torch.utils.data.DataLoader(torch.ones(2, 1), num_workers=1):
+                model(batch).sum().backward()
+                optimizer.step()
+            torch.save(model.state_dict(), "model.pt")
+        print(vacate.run(train.bind(), resume=True).report.status)
+    """
+    assert [python(script), python(script)] == ["succeeded\n", "reused\n"]

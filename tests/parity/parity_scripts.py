@@ -168,6 +168,46 @@ STANDARD = {
             found = FN(-3), helper(), SCALE(1), backend.sqrt(4), Model().step(), sorted(TABLE)
             return found, [hook() for hook in HOOKS], level()
     """,
+    "registries, loaders and odd places": """
+        import logging, plugin, work
+        work.log, work.CONFIG.rate, work.helper.rate, work.SCALE = logging.getLogger("x"), 9, 9, work.scale_by(9)
+        print(work.look(), stage(work.look)())
+        # file: work.py
+        import dataclasses, functools, threading
+        @dataclasses.dataclass(slots=True)
+        class Config:
+            rate: int
+            lock: object
+        class Holder:
+            model = name = None
+            def _load(self):
+                self.model = threading.Lock()
+            def get(self, name):
+                if self.name != name:
+                    self._load()
+                    self.name = name
+                return self.model
+        def helper():
+            return helper.rate
+        def scale_by(factor):
+            return lambda x, factor=factor: x * factor
+        @functools.singledispatch
+        def kind(value):
+            return "default"
+        helper.rate, log, CONFIG, HOLDER, SCALE = 1, None, Config(1, threading.Lock()), Holder(), scale_by(1)
+        STATE, REGISTRY = {"model": None, "loaded": False}, {}
+        def load():
+            if not STATE["loaded"]:
+                STATE["model"], STATE["loaded"] = threading.Lock(), True
+            return STATE["model"]
+        def look():
+            models = load().locked(), HOLDER.get("a").locked()
+            return models, log.name, CONFIG.rate, helper(), SCALE(2), kind(1), REGISTRY["one"]()
+        # file: plugin.py
+        import work
+        work.REGISTRY["one"] = lambda: 1
+        work.kind.register(int, lambda value: "int")
+    """,
     "global generators": """
         import asyncio, random, numpy as np
         def draw():

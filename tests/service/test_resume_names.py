@@ -19,7 +19,8 @@ from support import cli, in_background, python, write
 
 # Each way of reading has a folder and files of its own, and gives the number that was last put there.
 WAYS = """
-    import importlib, json, os, sqlite3, sys, duckdb, h5py, pandas as pd, polars as pl, pyarrow.parquet as pq, vacate
+    import contextlib, importlib, json, os, sqlite3, sys
+    import duckdb, h5py, pandas as pd, polars as pl, pyarrow.parquet as pq, vacate
     from pathlib import Path
     def computed(name):
         return name[::-1]
@@ -53,6 +54,12 @@ WAYS = """
         return sqlite3.connect(computed("or=edom?bd.iru:elif"), uri=True).execute("select max(n) from t").fetchone()[0]
     def imported():
         return importlib.import_module(computed("ledom.sledom")).N
+    def imported_later():
+        return importlib.import_module(computed("etal.sledom")).number()
+    def if_it_imports():
+        for number in range(9, 0, -1):
+            with contextlib.suppress(ImportError):
+                return importlib.import_module(f"plugin{number}") and number
     def by_size():
         return os.path.getsize(computed("dezis"))
     def by_presence():
@@ -60,7 +67,9 @@ WAYS = """
     def by_link():
         return int(os.path.realpath(computed("tsetal")).rpartition("-")[2])
     def from_a_copy():
-        return int(dict(os.environ)["COPIED"])
+        return int(dict(os.environ)["copied"])
+    def by_prefix():
+        return max(int(value) for name, value in os.environ.items() if name.startswith("HP"))
     def by_settings():
         import pydantic_settings
         class Settings(pydantic_settings.BaseSettings, env_prefix="app_"):
@@ -102,6 +111,7 @@ def changes(monkeypatch):
             return lambda number: writer.execute("insert into t values (?)", [number])
 
         write("config.json", '{"rows": "configured.parquet"}')
+        write("models/late.py", "def number():\n    from models import helper\n    return helper.N")
         monkeypatch.setenv("ROWS", "variable")
         yield {
             "listed": table("listed/a.parquet"),
@@ -118,10 +128,13 @@ def changes(monkeypatch):
             "database": database("wal.db"),
             "by_uri": database("uri.db"),
             "imported": lambda number: write("models/model.py", f"N = {number}" + " " * number),
+            "imported_later": lambda number: write("models/helper.py", f"N = {number}" + " " * number),
+            "if_it_imports": lambda number: write(f"plugin{number}.py", ""),
+            "by_prefix": lambda number: monkeypatch.setenv(f"HP{number}", str(number)),
             "by_size": lambda number: write("sized", "x" * number),
             "by_presence": lambda number: write(f"{number}-flag", ""),
             "by_link": relink,
-            "from_a_copy": lambda number: monkeypatch.setenv("COPIED", str(number)),
+            "from_a_copy": lambda number: monkeypatch.setenv("copied", str(number)),
             "by_settings": lambda number: monkeypatch.setenv("APP_NUMBER", str(number)),
         }
 
@@ -178,6 +191,15 @@ def test_a_stage_that_opens_very_many_files_is_still_watched():
     assert [status(node), status(node)] == ["succeeded", "reused"]
     write("many/1199", "x")
     assert vacate.run(node, resume=True).value == 1
+
+
+def test_two_nodes_that_write_one_file_are_both_reused():
+    save = vacate.stage(lambda text: Path("metrics.json").write_text(str(text)))
+    node = save.bind(save.bind("first"))
+    assert [{str(one.status) for one in vacate.run(node, resume=True).reports} for _ in "12"] == [
+        {"succeeded"},
+        {"reused"},
+    ]
 
 
 def test_only_the_item_whose_file_is_gone_is_computed_again():

@@ -59,11 +59,13 @@ WITH_HANDLES = """
         return 1
     def scale_by(factor):
         return lambda x: x * factor
+    SAME = TWIN = scale_by(1)
     def connect():
         global CONNECTION
         CONNECTION = threading.Lock()
     def look():
         global _lazy
+        SAME(1), TWIN(1)
         _lazy = _lazy or {"lock": threading.Lock(), "size": 1}
         return FILE.tell(), int(MAPPED[0]), bool(CONNECTION), len(STEPS), len(CONFIG), helper(), SCALE(1), len(_lazy)
 """
@@ -87,6 +89,9 @@ def test_handles_mapped_files_and_what_is_loaded_lazily_stay_the_workers_own():
         ("work.CONFIG['lock'] = threading.Lock()", "work.CONFIG['lock']"),
         ("del work.STEPS[0]", "work.STEPS"),
         ("work.SCALE = work.scale_by(2)", "work.SCALE"),
+        ("work.CONNECTION = contextvars.ContextVar('a'); work.CONNECTION.set(5)", "work.CONNECTION"),
+        ("work.FILE = threading.Lock()", "work.FILE"),
+        ("work.TWIN = work.scale_by(3)", "work.SAME.__closure__[0].cell_contents"),
         ("work.helper = unittest.mock.Mock()", "work.helper"),
         ("work.helper = functools.wraps(work.helper)(lambda: 2)", "work.helper"),
     ],
@@ -94,7 +99,7 @@ def test_handles_mapped_files_and_what_is_loaded_lazily_stay_the_workers_own():
 def test_a_change_that_cannot_be_carried_is_refused_by_name(change, variable):
     write("work.py", WITH_HANDLES)
     printed = python(f"""
-        import functools, threading, unittest.mock, vacate, work
+        import contextvars, functools, threading, unittest.mock, vacate, work
         {change}
         for call in (look := vacate.stage(work.look), look.options(keep_warm=60), lambda: vacate.run(look.bind())):
             try:
@@ -103,20 +108,6 @@ def test_a_change_that_cannot_be_carried_is_refused_by_name(change, variable):
                 print(error)
     """)
     assert printed.count(f"cannot be given {variable} as it is in the caller") == printed.count("setup=") == 3
-
-
-def test_a_value_that_has_no_place_in_the_worker_is_refused_by_name():
-    write("work.py", "import threading\nCONFIG = threading.Event()\ndef look():\n    return CONFIG.rate")
-    script = """
-        import threading, types, vacate, work
-        work.CONFIG = types.SimpleNamespace(rate=5, lock=threading.Lock())
-        open("work.py", "a").write("\\nCONFIG = threading.Lock()")
-        try:
-            vacate.stage(work.look)()
-        except vacate.StageError as error:
-            print(error)
-    """
-    assert "cannot be given work.CONFIG.rate as it is in the caller" in python(script)
 
 
 def test_resume_sees_a_function_that_is_rebound_in_a_module_that_is_imported_late(monkeypatch):

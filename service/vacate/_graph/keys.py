@@ -253,8 +253,8 @@ def _without_details(parts: Mapping[str, str]) -> dict[str, str]:
 
 
 def _may_differ(place: Place) -> bool:
-    """Of what is not copied, only code and a dict's keys can be other than the source makes them."""
-    return not isinstance(value := place.value, Uncopied) or value.code is not None or value.keys is not None
+    """Of what is not copied, only code, a dict's keys and a model's modes can be other than the source makes them."""
+    return not isinstance(value := place.value, Uncopied) or (value.code, value.keys, value.modes) != (None,) * 3
 
 
 def _hash(value: object) -> str:

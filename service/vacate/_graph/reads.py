@@ -72,7 +72,10 @@ def _add(attempt: Path, lines: Sequence[Read]) -> None:
 class Changes:
     """Which of the things that an attempt read have changed since. An attempt with no log of reads has none."""
 
-    def __init__(self, log: Path, env: Mapping[str, str], *, with_outputs: bool = True) -> None:
+    def __init__(
+        self, log: Path, env: Mapping[str, str], *, with_outputs: bool = True, others: Iterable[Path] = ()
+    ) -> None:
+        """`others` are the logs of the graph's other nodes, which may have written the same file after this one."""
         reads = [one for one in _inputs_among(_lines_in(log)) if with_outputs or one.kind != "output"]
 
         @functools.cache
@@ -82,6 +85,9 @@ class Changes:
             return states.STATES[kind](_absolute(name)) if kind in states.STATES else object()
 
         self._changed = [one for one in reads if one.state != now(one.kind, one.name)]
+        if any(one.kind == "output" for one in self._changed):
+            theirs = {one[3:] for path in others for one in _lines_in(path, b'"output"') if one.kind == "output"}
+            self._changed = [one for one in self._changed if (*one[3:5], now(one.kind, one.name)) not in theirs]
         self._sites = {one[:3] for one in reads}
         self._jobs: dict[int, dict[int, set[int]]] = collections.defaultdict(dict)  # by worker and site
         self._with_changed_output = {one[:2] for one in self._changed if one.kind == "output"}

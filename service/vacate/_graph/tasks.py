@@ -64,6 +64,7 @@ class Tasks:
         self._discarded: set[Node[Any]] = set()
         manifests = [manifest for _, manifest in run.workspace.manifests()] if resume else []
         self._earlier = {manifest.slot: manifest.parts for manifest in manifests}
+        self._latest_attempts = {manifest.slot: manifest.attempt for manifest in manifests}
         self._shelved, self._keep_going = {manifest.attempt for manifest in manifests}, keep_going
         self._inheritance = Inheritance(graph)
         self._graph, self._keys = graph, Keys(graph, run.workspace.root, self._inheritance.settings)
@@ -251,9 +252,14 @@ class Tasks:
                 self._run.claim([manifest.attempt, *key.refers])
                 spec = as_published(step.call.spec) if shelf == "published" else step.call.spec
                 log_path = self._workspace.folder(manifest.attempt) / states.FILE
+                others = (
+                    self._workspace.folder(attempt) / states.FILE
+                    for other in self._graph.steps.values()
+                    if other is not step and (attempt := self._latest_attempts.get(other.slot))
+                )
                 if not self._workspace.is_whole(manifest):
                     reason = "its stored outputs are missing, changed or moved"
-                elif changed := reads.Changes(log_path, spec.options.environment()).reason:
+                elif changed := reads.Changes(log_path, spec.options.environment(), others=others).reason:
                     reason = changed
                 elif not can_be_judged(exit_in(manifest), spec.options, self.driver):
                     reason = "its release was never verified, and cannot be now"

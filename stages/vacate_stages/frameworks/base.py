@@ -113,6 +113,13 @@ class Library:
         """If the value is one of its models: words that change once the model has been changed."""
         return None
 
+    def modes_of(self, module: Any, model: Any) -> list[bool]:
+        """For a model that it gives an outline for: whether each of its parts is in training mode."""
+        return []
+
+    def set_modes(self, module: Any, model: Any, modes: list[bool]) -> None:
+        """The other way round."""
+
 
 class Framework(Library):
     capped_module = ""  # the module that `apply_caps` needs

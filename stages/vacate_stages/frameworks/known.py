@@ -30,6 +30,7 @@ LIBRARIES: dict[str, Library] = {
     for library in (
         standard.Random(),
         standard.Decimal(),
+        standard.Logging(),
         numpy.NumPy(),
         numpy.NumPyRandom(),
         *FRAMEWORKS,

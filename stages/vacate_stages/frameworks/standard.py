@@ -1,5 +1,6 @@
-"""Python's own random numbers and decimal arithmetic."""
+"""Python's own random numbers, decimal arithmetic and loggers."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -47,3 +48,12 @@ class Decimal(Library):
             ["DivisionByZero", "InvalidOperation", "Overflow"],
         ),
     }
+
+
+class Logging(Library):
+    name = "logging"
+
+    def is_plain(self, value: Any) -> bool:
+        """A logger is pickled as its name."""
+        logging = sys.modules["logging"]
+        return type(value) in (logging.Logger, logging.RootLogger) and logging.getLogger(value.name) is value

@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..limits.caps import for_ordinal
 from .base import Framework, GeneratorKind, Setting, by_attribute, by_functions
 
 _POLL_SECONDS = 0.01
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU(BLAS|DNN|SPARSE|SOLVER)_STATUS_ALLOC_FAILED")
 
 
@@ -172,7 +174,15 @@ class Torch(Framework):
         if not issubclass(type(value), getattr(getattr(module, "nn", None), "Module", ())):
             return None
         writes = sum(one._version for one in value.parameters() if not one.is_inference())
-        return f"a model in {'training' if value.training else 'eval'} mode with {writes} writes to its weights"
+        layers = zlib.crc32(_ADDRESS.sub("", repr(value)).encode())
+        return f"a {type(value).__name__} ({layers:08x}) with {writes} writes to its weights"
+
+    def modes_of(self, module: Any, model: Any) -> list[bool]:
+        return [one.training for one in model.modules()]
+
+    def set_modes(self, module: Any, model: Any, modes: list[bool]) -> None:
+        for one, training in zip(model.modules(), modes, strict=True):
+            one.training = training
 
     def apply_caps(self, module: ModuleType) -> None:
         # The variable for this is new, and older releases reject keys that they do not know.

@@ -46,7 +46,12 @@ def find(reached: reach.Reached, but: Collection[Where] = ()) -> ModuleData:
         found.pop(flag, None)
     found |= {where: _uncopied(where, value, reached) for where, value in staying.items()}
     places = [Place(*where, found[where]) for where in sorted(found, key=ascii)]
-    late = (module.__name__ for module in reached.imported_late if places and importable(module))
+    # A function that is missing from a registry may be added to it as its own module is imported.
+    homes = (
+        sys.modules.get(str(one.__globals__.get("__name__"))) for one in staying.values() if type(one) is FunctionType
+    )
+    more = [*reached.imported_late, *(home for home in homes if home and users_code.is_users(home))]
+    late = (module.__name__ for module in more if places and importable(module))
     return ModuleData(places, sorted({*(place.module for place in places), *late}))
 
 
@@ -66,11 +71,13 @@ def _flags_of(where: Where, found: dict[Where, Any], reached: reach.Reached) -> 
     """The plain data that would be wrong beside the worker's own model or handle, such as a `loaded` flag."""
     module, (*parent, name) = where
     functions = reached.assigning[None if parent else module]
-    for sets, mentions in functions:
+    loaders = {one.function for one in functions if name in one.sets}
+    for one in functions:
         # As in `_model, _loaded = load(), True`. A flag's function may also leave the loading to others.
-        is_loader = any(name in other for other, _ in functions) if parent else name in mentions
-        for other in ((module, (*parent, one)) for one in sets):
-            if name in sets or (is_loader and type(found.get(other)) is bool):
+        is_loader = name in one.sets or not loaders.isdisjoint(one.mentions)
+        may_be_one = bool(loaders) if parent else name in one.mentions
+        for other in ((module, (*parent, assigned)) for assigned in one.sets):
+            if is_loader or (may_be_one and type(found.get(other)) is bool):
                 yield other
 
 
@@ -80,7 +87,7 @@ def _is_made_later(where: Where, reached: reach.Reached) -> bool:
     name = next(step for step in reversed(path) if isinstance(step, str))
     if name == "cell_contents":
         return reached.assigns_closures
-    assigned = (sets for sets, _ in (*reached.assigning[None], *reached.assigning[module]))
+    assigned = (one.sets for one in (*reached.assigning[None], *reached.assigning[module]))
     return name in reached.filled or any(name in sets for sets in assigned)
 
 
@@ -89,7 +96,9 @@ def _uncopied(where: Where, value: Any, reached: reach.Reached) -> Uncopied:
     keys = [key for key in dict.keys(value) if isinstance(key, KEY_TYPES)] if _is_looked_into(value) else None
     keys = keys and [*filter(plain.is_plain, keys)]
     code = (_by_name(value, where) or (value if _travels(value) else None)) if is_code else None
-    return Uncopied(outline, _is_made_later(where, reached), type(value) is FunctionType, code, keys)
+    return Uncopied(
+        outline, _is_made_later(where, reached), type(value) is FunctionType, code, keys, outlines.modes_of(value)
+    )
 
 
 def _by_name(code: Any, where: Where) -> ByName | None:
@@ -131,6 +140,7 @@ def _split(path: Path, value: Any) -> Iterator[tuple[Path, Any, bool]]:
             yield path, value, False
             if _has_variables(value) and id(value) not in seen:
                 seen.add(id(value))
+                todo += [((*path, "__defaults__"), value.__defaults__)] if value.__defaults__ else []
                 closure, names = reach.closure_of(value), value.__code__.co_freevars
                 todo += [
                     ((*path, "__closure__", (names.index(name),), "cell_contents"), closure[name]) for name in closure
@@ -147,11 +157,13 @@ def _split(path: Path, value: Any) -> Iterator[tuple[Path, Any, bool]]:
             elif type(value) in (tuple, list) and len(value) <= outlines.MOST_KEYS:  # such as a function's defaults
                 todo += [((*path, (at,)), one) for at, one in enumerate(value)]
             elif plain.is_record(value):
-                todo += [((*path, name), one) for name, one in reach.vars_of(value).items()]
+                todo += [((*path, name), one) for name, one in reach.attributes_of(value).items()]
 
 
 def _has_variables(code: Any) -> bool:
-    return type(code) is FunctionType and bool(code.__closure__) and users_code.is_users_definition(code)
+    return (
+        type(code) is FunctionType and "<locals>" in code.__code__.co_qualname and users_code.is_users_definition(code)
+    )
 
 
 def _is_looked_into(value: Any) -> bool:

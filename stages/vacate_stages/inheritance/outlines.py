@@ -33,9 +33,22 @@ def of(value: Any) -> str:
         return "a dict" if dict.__len__(value) <= MOST_KEYS else f"a dict of {dict.__len__(value)} items"
     if kind in (list, tuple, set, collections.deque):
         return f"a {kind.__name__} of {len(value)} items"
-    # Not its class: a stream, for one, is of another in a notebook.
+    if hasattr(kind, "write"):  # a stream is of another class in a notebook or a test
+        return "a stream"
     found = (library.outline(module, value) for library, module in known.imported())
-    return next(filter(None, found), "an object")
+    return next(filter(None, found), f"a {kind.__name__}")
+
+
+def modes_of(value: Any) -> list[bool] | None:
+    """If it is a model, those of its modes that a worker's own model can be put in."""
+    found = (library.modes_of(module, value) for library, module in known.imported() if library.outline(module, value))
+    return next(found, None)
+
+
+def set_modes(model: Any, modes: list[bool]) -> None:
+    for library, module in known.imported():
+        if library.outline(module, model):
+            library.set_modes(module, model, modes)
 
 
 def _layers(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from .. import users_code
+from .. import reach, users_code
 from ..transport.pickle_errors import TransportError
 from . import generators, outlines
 from .outlines import MISSING
@@ -52,6 +52,7 @@ class Uncopied(NamedTuple):
     is_function: bool
     code: Any  # what to put in place of other code: a name, or the script's own function or class. It may be None.
     keys: list[Any] | None  # if it is a dict
+    modes: list[bool] | None  # if it is a model
 
 
 class ModuleData(NamedTuple):
@@ -75,7 +76,7 @@ class Placer:
         """All modules are imported first, since one's top level may change another's data."""
         for name in data.imports:
             importlib.import_module(name)
-        changed = []
+        changed, cells = [], []
         for place in sorted((one for one in data.places if one[:2] not in self._done), key=lambda one: len(one.path)):
             self._done.add(place[:2])
             if any((place.module, place.path[:end]) in self._skipped for end in range(1, len(place.path))):
@@ -85,6 +86,7 @@ class Placer:
                     self._match(place, place.value)
             elif self._is_unchanged(_own_at(place), place.value):
                 self.as_imported.add(place[:2])
+                cells += [place] if "cell_contents" in place.path or "__defaults__" in place.path else []
             else:
                 changed.append(place)
         for place in changed:
@@ -93,6 +95,9 @@ class Placer:
                     _own_at(place).set(place.value.value)
                 elif (merged := self._merge(own := _own_at(place), place.value)) is not own:
                     _put(place._replace(value=merged))
+        for place in cells if changed else ():
+            if not self._is_unchanged(_own_at(place), place.value):
+                raise _refusal(place, "the import gives that function another name too, which you have rebound")
         self._stands_for, self._merged = {}, {}
 
     def check(self) -> None:
@@ -108,6 +113,8 @@ class Placer:
             if wanted.keys is not None:
                 for key in [one for one in dict.keys(own) - wanted.keys if isinstance(one, KEY_TYPES)]:
                     del own[key]
+            if wanted.modes:
+                outlines.set_modes(own, wanted.modes)
             return
         self._skipped.add(place[:2])
         if isinstance(wanted.code, ByName):
@@ -194,7 +201,7 @@ def _own_at(place: Place) -> Any:
             return dict.get(owner, last[0], MISSING)
         if isinstance(last, tuple) or last == CALL or isinstance(owner, _SIMPLE_OWNERS):
             return follow(owner, (last,))
-        return vars(owner).get(last, MISSING)
+        return reach.attributes_of(owner).get(last, MISSING)
     return MISSING
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 Tell = Callable[[str, FrameType | None, Any], None]  # an event, the frame that caused it, and its argument
 
-_ABOUT_PATHS = ("stat", "lstat", "access", "readlink", "fspath")
+_ABOUT_PATHS = ("stat", "lstat", "access", "readlink")
 
 
 class _Heard:
@@ -40,8 +40,22 @@ class _Os:
 def install(tell: Tell) -> None:
     for name in _ABOUT_PATHS:
         setattr(os, name, _Heard(name, tell))
+    _watch_paths(tell)
     _watch_variables(tell)
     _watch_imports(tell)
+
+
+def _watch_paths(tell: Tell) -> None:
+    """PyTorch's compiler, which its optimizers import, insists that this one is a function."""
+    plain = os.fspath
+
+    @functools.wraps(plain)
+    def fspath(path: Any) -> Any:
+        tell("fspath", sys._getframe().f_back, path)
+        return plain(path)
+
+    fspath.__module__ = "os"  # where pickle looks for it
+    os.fspath = fspath
 
 
 def _watch_imports(tell: Tell) -> None:
@@ -49,7 +63,11 @@ def _watch_imports(tell: Tell) -> None:
 
     @functools.wraps(plain)
     def import_module(name: str, package: str | None = None) -> Any:
-        module = plain(name, package)
+        try:
+            module = plain(name, package)
+        except ModuleNotFoundError as error:
+            tell("missing module", sys._getframe().f_back, error.name)
+            raise
         tell("import_module", sys._getframe().f_back, module)
         return module
 

@@ -25,6 +25,7 @@ _NAMED = ("name", "handed")  # the kinds that stand for all that is at a path
 class Notes:
     def __init__(self, first: Watching, env: Mapping[str, str] | None) -> None:
         self.words = set(first.words)  # that may name variables
+        self.sources: set[str] = set()  # of the modules that were imported by a computed name
         self._log, self._env = Log(first), env
         self._outputs, self._cwd = Outputs(self._log), first.cwd
         self._workspace = os.path.dirname(os.path.dirname(os.path.dirname(first.log)))
@@ -150,6 +151,7 @@ class Notes:
                 (self._outputs.note_output if caller.is_user else self._made_by_libraries.add)(path)
 
     def source(self, file: str) -> None:
+        self.sources.add(file)
         self._note(0, "source", os.path.abspath(file))
 
     def variable(self, caller: Caller, name: str) -> None:

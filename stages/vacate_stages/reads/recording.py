@@ -57,6 +57,7 @@ class Noter:
             "getenv": self._on_variable,
             "environ": self._on_environment,
             "import_module": self._on_module,
+            "missing module": self._on_missing_module,
         }
         # No key covers the sources of a program that the stage has started.
         self._is_a_program = env is None and not _RUNS_THE_STAGES_CODE.search(" ".join(sys.orig_argv))
@@ -147,7 +148,7 @@ class Noter:
     def _on_exec(self, frame: FrameType | None, code: Any) -> None:
         name = getattr(code, "co_filename", "<")
         is_users = not name.startswith("<") and os.path.isfile(name) and ignored.is_users_code({}, name)
-        if is_users and (self._is_a_program or callers.is_a_computed_import(frame)):
+        if is_users and (self._is_a_program or callers.is_a_computed_import(frame, self._notes.sources)):
             self._notes.source(name)
 
     def _on_module(self, frame: FrameType | None, module: Any) -> None:
@@ -155,6 +156,13 @@ class Noter:
         if not callers.of(frame).library.startswith("vacate"):
             for file in names.sources_of(module):
                 self._notes.source(file)
+
+    def _on_missing_module(self, frame: FrameType | None, name: str | None) -> None:
+        package, _, last = (name or "").rpartition(".")
+        folders = getattr(sys.modules.get(package), "__path__", ()) if package else sys.path
+        for folder in folders if last and callers.of(frame).is_user else ():
+            self._read(frame, "presence", os.path.join(folder, last))
+            self._read(frame, "presence", os.path.join(folder, f"{last}.py"))
 
     def _on_command(self, frame: FrameType | None, words: Any, cwd: Any) -> None:
         self._notes.may_have_removed = True
@@ -182,9 +190,11 @@ class Noter:
         caller = callers.of(frame)
         ignores_case = caller.library == "pydantic_settings"
         for word in list(self._notes.words) if caller.is_user or ignores_case else ():
-            if word.isidentifier() and (word.isupper() or ignores_case) and not ignored.is_set_by_us(word):
-                name = f"{word.upper()}*" if word.endswith("_") and word.strip("_") else word.upper()
-                self._notes.variable(caller, name)
+            if word.isidentifier() and len(word.strip("_")) > 1 and not ignored.is_set_by_us(word):
+                is_prefix = word.endswith("_") or (word.isupper() and not ignores_case)
+                self._notes.variable(
+                    caller, f"{word.upper()}*" if is_prefix else word.upper() if ignores_case else word
+                )
 
     def _read(self, frame: FrameType | None, kind: str, given: Any, *, may_write: bool = False) -> None:
         self._notes.read(callers.of(frame), kind, os.fsdecode(given), may_write=may_write)
