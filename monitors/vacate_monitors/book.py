@@ -242,6 +242,7 @@ class Book(msgspec.Struct):
         rises = [one for one in self.taken if one.before.at >= base.at]
         if end.counted == 0 and len(self.members) > 1:
             amount = unlisted.managed_beside_siblings(end, base, last, at)
+            rises = [one for one in rises if one.before.at < last.at]  # a later one may be a sibling's
         elif end.counted == 0:
             others = sum(one.likely_size for one in self.out if base.at <= one.before.at < last.at)
             amount = unlisted.managed_amount(end, base.level + others, last, rises, at)

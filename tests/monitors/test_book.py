@@ -283,6 +283,14 @@ def join(first):
     return account, keeper
 
 
+def book_after(steps):
+    """Each step is a level, with the note of the stage that has read it."""
+    book = Book.open(Sample(0.0, 0, {}))
+    for at, (level, note) in enumerate(steps, 1):
+        book = book.after(Sample(at / 100, level * MiB, {}), note)
+    return book
+
+
 def test_a_stage_that_counts_a_siblings_rise_as_its_own_leaves_it_the_earlier_ones():
     counting, with_child = Note("a", "a", holds_unlisted=True), Note("b", "b")
     steps = [
@@ -296,9 +304,7 @@ def test_a_stage_that_counts_a_siblings_rise_as_its_own_leaves_it_the_earlier_on
         (2000, with_child._replace(unseen_end=True)),
         (1000, Note("a", "a")),
     ]
-    book = Book.open(Sample(0.0, 0, {}))
-    for at, (level, note) in enumerate(steps, 1):
-        book = book.after(Sample(at / 100, level * MiB, {}), note)
+    book = book_after(steps)
     assert book.awaited_by("b") and not book.after(Sample(1.0, 0, {}), with_child).awaited_by("b")
 
 
@@ -308,10 +314,17 @@ def test_a_stage_that_counts_its_memory_takes_only_one_rise_of_that_size():
     steps = [(0, with_child), (0, Note("b", "b")), (1000, holding[1]), (1000, Note("a", "a")), (1000, with_child)]
     steps += [(2000, holding[0]), (3000, holding[0]), (3000, ends[0]), (3000, ends[1])]
     steps += [(3000, with_child._replace(unseen_end=True)), (2000, with_child), (1000, with_child)]
-    book = Book.open(Sample(0.0, 0, {}))
-    for at, (level, note) in enumerate(steps, 1):
-        book = book.after(Sample(at / 100, level * MiB, {}), note)
+    book = book_after(steps)
     assert all(map(book.awaited_by, "abc"))
+
+
+def test_the_end_of_managed_memory_leaves_a_later_rise_to_the_sibling_that_made_it():
+    managed, with_child = Note("a", "a", holds_unlisted=True), Note("b", "b")
+    steps = [(0, with_child), (0, Note("a", "a")), (500, managed), (500, with_child)]
+    steps += [(1300, Note("a", "a", unlisted_end=UnlistedEnd(0, 500 * MiB)))]
+    steps += [(1300, with_child._replace(unseen_end=True)), (800, with_child)]
+    book = book_after(steps)
+    assert [one.size for one in book.awaited_by("b")] == [800 * MiB]
 
 
 def test_a_reading_that_another_has_overtaken_is_taken_again_and_undoes_nothing():

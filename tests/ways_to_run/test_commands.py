@@ -86,7 +86,7 @@ def test_resume_sees_the_program_its_script_and_the_files_that_its_arguments_nam
 
     assert [ran(), ran()] == ["+++", "---"]
     for name, expected in zip(files, ["++-", "--+", "--+", "++-", "++-"], strict=True):
-        write(name, files[name] + "\n# changed")
+        write(name, files[name] + "\nchanged=1")
         assert (name, ran()) == (name, expected)
 
 

@@ -68,11 +68,12 @@ def is_a_computed_import(frame: FrameType | None, beyond_the_key: Collection[str
     The statements in the files that are `beyond_the_key` count too.
     """
     frames = [one for one in _stack(frame) if not _is_our_hook(one)]
+    frames = list(itertools.takewhile(lambda one: not _module_of(one).startswith("vacate"), frames))
     loading = [at for at, one in enumerate(frames) if _module_of(one).startswith(("importlib", "_frozen", "runpy"))]
     for at in (at + 1 for at in loading if at + 1 not in loading and any(map(_is_users, frames[at + 1 :]))):
         asking = frames[at]
         is_statement = dis.opname[asking.f_code.co_code[asking.f_lasti]] == "IMPORT_NAME"
-        if asking.f_code.co_filename in beyond_the_key or not (is_statement or _module_of(asking).startswith("vacate")):
+        if asking.f_code.co_filename in beyond_the_key or not is_statement:
             return True
     return False
 
