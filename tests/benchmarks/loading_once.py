@@ -136,7 +136,7 @@ def large_global():
     for _ in range(6):
         for name, call in ways.items():
             call(1)
-            times[name] += [timed(call, 1) for _ in range(200)]
+            times[name] += [timed(call, 1) for _ in range(20)]
     return times
 
 

@@ -120,7 +120,7 @@ class Jobs:
         return self._store(job, value)
 
     def _note_value(self, job: Job, value: Any) -> Any:
-        if self.noter:
+        if self.noter and not (value is None or type(value) in (int, float, bool)):
             self.noter.note_returned(value)
         if job.feeds_a_map:
             self.handed_on.add(value)

@@ -40,7 +40,7 @@ class Notes:
     def _forget_job(self) -> None:
         self.may_have_removed, self._text_files, self._began = False, 0, time.time_ns() - _CLOCK_TICK_NS
         self._scans: states.Scans = {}
-        self._whole_folders: set[tuple[str, str]] = set()  # each as it is spelled, after the working folder
+        self.whole_folders: set[str] = set()  # each as it is spelled in the current working folder
 
     # ---- Jobs ----
 
@@ -92,11 +92,11 @@ class Notes:
 
     def is_in_a_whole_folder(self, path: Any, mode: object, flags: int) -> bool:
         """Whether opening this file can be ignored. It is asked for every file, so it must be quick."""
-        if not self._whole_folders or flags & os.O_ACCMODE:
+        if not self.whole_folders or flags & os.O_ACCMODE:
             return False
         try:
-            return (os.getcwd(), posix.fspath(path).rpartition("/")[0]) in self._whole_folders
-        except (OSError, TypeError):
+            return posix.fspath(path).rpartition("/")[0] in self.whole_folders
+        except TypeError:
             return False
 
     def opened(self, caller: Caller, text: str, *, may_write: bool) -> None:
@@ -105,7 +105,7 @@ class Notes:
         self._seen_read.add(path)
         if len(self._log.noted) > _MANY_READS and self._may_be_input(folder := os.path.dirname(path)):
             self.read(caller, "folder", folder)
-            self._whole_folders.add((os.getcwd(), text.rpartition("/")[0]))
+            self.whole_folders.add(text.rpartition("/")[0])
         if self._text_files < _MOST_TEXT_FILES and path.endswith(names.TEXT_FILES):
             self._text_files, words = self._text_files + 1, names.words_in_file(path)
             self.words.update(filter(str.isupper, words))

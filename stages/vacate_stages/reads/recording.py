@@ -43,6 +43,7 @@ class Noter:
             "pathlib.Path.glob": lambda frame, path, pattern: self._read(frame, "matches", f"{path}/{pattern}"),
             "pathlib.Path.rglob": lambda frame, path, pattern: self._read(frame, "matches", f"{path}/**/{pattern}"),
             "os.mkdir": lambda frame, path, *_: None if os.path.exists(path) else self._wrote(frame, path, "made"),
+            "os.chdir": lambda *_: self._notes.whole_folders.clear(),
             "os.rename": self._on_rename,
             "os.remove": lambda *_: setattr(self._notes, "may_have_removed", True),
             "subprocess.Popen": lambda frame, _, words, cwd, env: self._on_command(frame, words, cwd),
@@ -63,7 +64,7 @@ class Noter:
         self._is_a_program = env is None and not _RUNS_THE_STAGES_CODE.search(" ".join(sys.orig_argv))
         users_code.look_ahead()
         sys.addaudithook(self._hear)
-        hooks.install(lambda event, frame, argument: self._handle(self._hooked[event], frame, (argument,)))
+        hooks.install(self._hear_hook)
 
     def begin_job(self, watching: Watching) -> None:
         with self._not_listening():
@@ -83,10 +84,12 @@ class Noter:
             self._notes.end_job(last=last)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._notes.is_in_a_whole_folder(*arguments):
-            return
-        if handler := self._handlers.get(event):
-            self._handle(handler, None, arguments)
+        if event in self._handlers and not (event == "open" and self._notes.is_in_a_whole_folder(*arguments)):
+            self._handle(self._handlers[event], None, arguments)
+
+    def _hear_hook(self, event: str, frame: FrameType | None, argument: Any) -> None:
+        if frame and not str(frame.f_globals.get("__name__")).startswith("vacate_stages"):
+            self._handle(self._hooked[event], frame, (argument,))
 
     def _handle(self, handler: Callable[..., object], frame: FrameType | None, arguments: tuple[Any, ...]) -> None:
         busy = self._busy.__dict__

@@ -62,7 +62,7 @@ def of_folder(folder: str, scans: Scans | None = None) -> str | None:
         folders, files = _scan(folder, scans)
     except (OSError, ValueError):
         return None
-    return _digest([folders, [one for one in files if _is_data(one[0])]])
+    return _digest([folders, "/".join(f"{name}/{state}" for name, state in files if ".vacate" not in name)])
 
 
 def _scan(folder: str, scans: Scans | None) -> tuple[list[str], list[tuple[str, str | None]]]:
@@ -70,9 +70,10 @@ def _scan(folder: str, scans: Scans | None) -> tuple[list[str], list[tuple[str, 
     scans = {} if scans is None else scans
     if folder not in scans:
         with os.scandir(folder) as entries:
-            kinds = sorted((one.name, one.is_dir()) for one in entries)
-        files = [(name, of_file(f"{folder}/{name}")) for name, is_folder in kinds if not is_folder]
-        scans[folder] = [name for name, is_folder in kinds if is_folder and _is_data(name)], files
+            listed = list(entries)
+        folders = {one.name for one in listed if one.is_dir()}
+        files = {one.name: of_file(one.path) for one in listed if one.name not in folders}
+        scans[folder] = sorted(filter(_is_data, folders)), [(name, files[name]) for name in sorted(files)]
     return scans[folder]
 
 
