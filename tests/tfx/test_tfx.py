@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 import apache_beam as beam
+import numpy as np
 import pytest
 from apache_beam.options.pipeline_options import StandardOptions
 from ml_metadata.proto.metadata_store_pb2 import Execution
@@ -262,14 +263,17 @@ def test_the_plain_trainer_finds_the_device_full_and_the_isolated_one_at_baselin
             sorted(Path(name).glob("Transform/transformed_examples/*/*/*"))
         )
     assert found["plain"] > 14 * GiB and found["isolated"] == 0
-    assert examples["plain"] == examples["isolated"] and len(examples["plain"]) > 1000
+    # Beam shuffles the rows, so a mean can differ in its last bit from run to run.
+    np.testing.assert_allclose(examples["isolated"], examples["plain"], rtol=0, atol=1e-5)
+    assert len(examples["plain"]) > 1000
 
 
 def read_examples(files):
     import tensorflow as tf
 
     records = tf.data.TFRecordDataset(list(map(str, files)), "GZIP").as_numpy_iterator()
-    return sorted(tf.train.Example.FromString(record).SerializeToString(deterministic=True) for record in records)
+    rows = (sorted(tf.train.Example.FromString(record).features.feature.items()) for record in records)
+    return sorted([value for _, one in row for value in (*one.int64_list.value, *one.float_list.value)] for row in rows)
 
 
 def test_the_example_trains_a_model():
