@@ -62,7 +62,7 @@ campaign: $(VENV)/ready
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready
 	$(MAKE) gpu-wheels PYTHON=$(VENV)-frameworks/bin/python
-	$(VENV)-frameworks/bin/python -m pytest -q -k "not in_standard and not in_tensorflow" tests/frameworks tests/parity
+	$(VENV)-frameworks/bin/python -m pytest -q -k "not in_standard and not in_tensorflow" tests/frameworks tests/parity/test_parity.py
 	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python tests/gpu/offline.py $$(mktemp -u)
 
 # The core on the newest Python, without TensorFlow.
@@ -130,7 +130,7 @@ $(VENV)-orchestrators/ready: $(VENV)/ready tests/orchestrators/constraints.txt
 $(VENV)-newest/ready: $(VENV)/ready
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.13
 	$(UV) pip install -q -p $(@D) --compile-bytecode -c constraints.txt -e ".[beam,report]" hypothesis ipykernel pandas pexpect \
-		pydantic tqdm pytest-cov pytest-timeout pytest-xdist scikit-learn
+		duckdb pydantic tqdm pytest-cov pytest-timeout pytest-xdist scikit-learn
 	touch $@
 
 # PyPI's PyTorch brings gigabytes of CUDA libraries; conda-forge has a CPU build.
