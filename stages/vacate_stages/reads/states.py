@@ -100,9 +100,9 @@ def of_source(path: str) -> str | None:
 
 
 def of_name(path: str, scans: Scans | None = None) -> str | None:
-    """All that is at a path which a text names. An empty file is as good as none, since none of it is read."""
+    """All that is at a path which a text names. An empty file or a socket is as good as none, since it has no data."""
     if not os.path.isdir(path):
-        if (state := of_file(path)) is None or state.startswith("0 "):
+        if (state := of_file(path)) is None or state.startswith(("0 ", "no file")):
             return None
         return " ".join(filter(None, [state, *map(of_journal, journals_of(path))]))
     found = files_below(path, scans)
