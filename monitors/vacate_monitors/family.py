@@ -94,14 +94,20 @@ class Family:
         return self.worker_is_done and ended == {self.worker}
 
     def _find_with_pages_of_the_dead(self, *, dead: bool) -> tuple[list[Process], int]:
-        """A process that is reaped during the search would count twice, or not at all, so then it is made again."""
+        """A process that is reaped during the search would count twice, or not at all, so then it is made again.
+
+        Each parent is read once more after its children, so that even in a tree that never rests none goes uncounted.
+        """
         for _ in range(_MOST_SEARCHES):
-            reaped = self._pages_reaped_by_root()
+            before = self._pages_reaped_by_root()
             found = [] if dead else processes.descendants(self.root)
-            found = [] if self._has_ended() else found
-            if dead or reaped == self._pages_reaped_by_root():
+            reaped = sum((processes.find(one.pid) or one).reaped_faults for one in reversed(found))
+            if self._has_ended():
+                found, reaped = [], 0
+            reaped += before if dead else self._pages_reaped_by_root()
+            if reaped == before + sum(one.reaped_faults for one in found):
                 break
-        return found, reaped + sum(one.reaped_faults + one.faults * one.exiting for one in found)
+        return found, reaped + sum(one.faults for one in found if one.exiting)
 
     def _pages_reaped_by_root(self) -> int:
         root = processes.find(self.root)

@@ -10,6 +10,7 @@ import simgpu
 import vacate
 from simgpu import GiB
 from support import CONTEXT, Gate, cli, hold, in_background, wait_for, write
+from vacate_monitors import processes
 from vacate_monitors.watch import DeviceWatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:vacate.*which it was not given")
@@ -95,6 +96,39 @@ def test_a_child_that_takes_memory_between_the_look_at_the_tree_and_the_reading_
     monkeypatch.setattr(DeviceWatch, "read", read_late)
     with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
         vacate.stage(lambda: os.system("true") or work(), gpus=1, release_timeout=0.1)()
+
+
+def test_a_child_that_is_reaped_while_the_tree_is_searched_is_noticed(two, gate, monkeypatch, tmp_path):
+    def work():
+        os.system("true")
+        gate.pass_through()
+        child = python_child()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        reaping.pass_through(os.getpid())
+        child.wait()
+        reaped.pass_through()
+
+    def read_once_the_child_has_ended(watch, real=DeviceWatch.read):
+        if watch.uuid == two.devices[1].uuid and gate.arrived:
+            gate.open()
+            reaping.news()
+        if reaped.arrived:
+            reaped.open()
+        return real(watch)
+
+    def reap_once_the_worker_is_read(pid, real=processes.find):
+        found = real(pid)
+        if reaping.arrived and pid == reaping.news():
+            reaping.open()
+            reaped.news()
+        return found
+
+    reaping, reaped = Gate(tmp_path, "reaping"), Gate(tmp_path, "reaped")
+    two.set(hold_release=1, hide_processes=1)
+    monkeypatch.setattr(DeviceWatch, "read", read_once_the_child_has_ended)
+    monkeypatch.setattr(processes, "find", reap_once_the_worker_is_read)
+    with pytest.raises(vacate.MemoryNotReleasedError, match="GPU 1"):
+        vacate.stage(work, gpus=1, release_timeout=0.1)()
 
 
 def test_a_child_that_pauses_between_starting_cuda_and_getting_its_memory_is_noticed(two, gate, monkeypatch, samples):
