@@ -63,7 +63,7 @@ class Noter:
         # No key covers the sources of a program that the stage has started.
         self._is_a_program = env is None and not _RUNS_THE_STAGES_CODE.search(" ".join(sys.orig_argv))
         users_code.look_ahead()
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._audit_hook())
         hooks.install(self._hear_hook)
 
     def begin_job(self, watching: Watching) -> None:
@@ -83,9 +83,15 @@ class Noter:
         with self._not_listening():
             self._notes.end_job(last=last)
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in self._handlers and not (event == "open" and self._notes.is_in_a_whole_folder(*arguments)):
-            self._handle(self._handlers[event], None, arguments)
+    def _audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
+        """Python takes much longer to call a hook that is a method than one that is a function."""
+        handlers, is_in_a_whole_folder = self._handlers, self._notes.is_in_a_whole_folder
+
+        def hear(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in handlers and not (event == "open" and is_in_a_whole_folder(*arguments)):
+                self._handle(handlers[event], None, arguments)
+
+        return hear
 
     def _hear_hook(self, event: str, frame: FrameType | None, argument: Any) -> None:
         if frame and not str(frame.f_globals.get("__name__")).startswith("vacate_stages"):

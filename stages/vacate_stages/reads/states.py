@@ -35,10 +35,10 @@ class Read(NamedTuple):
         return f'\n[{self.worker}, {self.job}, {self.site}, "{self.kind}", {_as_json(self.name)}, {state}]'.encode()
 
 
-def of_file(path: str) -> str | None:
+def of_file(path: str, folder_fd: int | None = None) -> str | None:
     """No program can set a file's change time back, so its contents need not be read."""
     try:
-        status = posix.stat(path)  # os.stat may be watched, which makes it slower
+        status = posix.stat(path, dir_fd=folder_fd)  # os.stat may be watched, which makes it slower
     except (OSError, ValueError):
         return None
     is_file = stat.S_ISREG(status.st_mode)
@@ -69,11 +69,13 @@ def _scan(folder: str, scans: Scans | None) -> tuple[list[str], list[tuple[str, 
     """Its folders, and its other names with their states."""
     scans = {} if scans is None else scans
     if folder not in scans:
-        with os.scandir(folder) as entries:
-            listed = list(entries)
-        folders = {one.name for one in listed if one.is_dir()}
-        files = {one.name: of_file(one.path) for one in listed if one.name not in folders}
-        scans[folder] = sorted(filter(_is_data, folders)), [(name, files[name]) for name in sorted(files)]
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # so that the kernel need not walk each file's whole path
+        try:
+            is_folder = {one.name: one.is_dir() for one in os.scandir(fd)}
+            files = [(name, of_file(name, fd)) for name in sorted(is_folder) if not is_folder[name]]
+        finally:
+            os.close(fd)
+        scans[folder] = sorted(filter(_is_data, filter(is_folder.get, is_folder))), files
     return scans[folder]
 
 
