@@ -12,13 +12,14 @@ LONG_TESTS += tests/tft/test_learning.py tests/testing/test_plugin.py tests/shar
 CORE_TESTS := tests/monitors/test_verdicts.py tests/monitors/test_escapes.py tests/ways_to_run tests/stages/test_teardown.py
 CORE_TESTS += tests/stages/test_like_a_plain_call.py tests/service/test_values.py tests/service/test_exec.py
 CORE_TESTS += tests/stages/test_threads.py tests/stages/test_randomness.py
+WITH_CUDA_BUILDS := $(VENV)-cuda/bin/python tests/simgpu/simgpu.py run --cuda-builds
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: bytecode demo test test-long lint test-frameworks test-flink test-tfx test-deploy bench soak campaign
-.PHONY: gpu-wheels test-gpu demo-simulated test-newest test-orchestrators test-image test-ray
+.PHONY: gpu-wheels test-gpu demo-simulated test-newest test-orchestrators test-image test-ray test-cuda demo-pytorch
 
 # On a machine with no GPU, TensorFlow would log that as an error.
 demo demo-simulated: export TF_CPP_MIN_LOG_LEVEL := 3
@@ -30,6 +31,9 @@ demo: $(VENV)/ready
 
 demo-simulated: $(VENV)/ready
 	@$(BIN)/python tests/simgpu/simgpu.py run --release-lag-ms 300 -- $(BIN)/python docs/examples/problem_and_cure.py
+
+demo-pytorch: $(VENV)-cuda/ready
+	@$(WITH_CUDA_BUILDS) --release-lag-ms 300 -- $(VENV)-cuda/bin/python docs/examples/pytorch_problem_and_cure.py
 
 # Tests start thousands of Pythons, and where those may not write bytecode, each would compile vacate again.
 bytecode: $(VENV)/ready
@@ -64,6 +68,10 @@ test-frameworks: $(VENV)-frameworks/ready
 	$(MAKE) gpu-wheels PYTHON=$(VENV)-frameworks/bin/python
 	$(VENV)-frameworks/bin/python -m pytest -q -k "not in_standard and not in_tensorflow" tests/frameworks tests/parity/test_parity.py
 	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python tests/gpu/offline.py $$(mktemp -u)
+
+# tests/gpu on the simulated driver, with the CUDA builds of PyTorch and JAX that PyPI has.
+test-cuda: $(VENV)-cuda/ready
+	$(WITH_CUDA_BUILDS) --gpus 2 -- $(VENV)-cuda/bin/python -m pytest $(PYTEST_FLAGS) -rs tests/gpu
 
 # The core on the newest Python, without TensorFlow.
 test-newest: $(VENV)-newest/ready
@@ -133,9 +141,15 @@ $(VENV)-newest/ready: $(VENV)/ready
 		duckdb pydantic tqdm pytest-cov pytest-timeout pytest-xdist scikit-learn
 	touch $@
 
-# PyPI's PyTorch brings gigabytes of CUDA libraries; conda-forge has a CPU build.
+# This is about 6 GB. It borrows a Python that is new enough for JAX.
+$(VENV)-cuda/ready: $(VENV)/ready $(VENV)-frameworks/ready
+	$(UV) venv -q --clear --python $(VENV)-frameworks/bin/python $(@D)
+	$(UV) pip install -q -p $(@D) --compile-bytecode -e . --group cuda-builds
+	touch $@
+
+# These are the CPU builds, since the simulated GPU computes nothing.
 $(VENV)-frameworks/ready: pyproject.toml constraints.txt
-	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" pip
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu jax "jaxlib=*=cpu*" "llama.cpp=*=cpu*" pip
 	$(@D)/bin/python -m pip install -q -c constraints.txt cloudpickle msgspec nvidia-ml-py prometheus-client psutil rich typer pytest \
-		sentence-transformers "transformers[serving]" datasets python-dotenv gin-config keras lightning mlflow-skinny optuna pandas wandb
+		sentence-transformers "transformers[serving]" datasets python-dotenv gguf gin-config keras lightning mlflow-skinny optuna pandas wandb
 	touch $@

@@ -14,6 +14,7 @@ from vacate_monitors.account import Account
 from vacate_monitors.drivers import nvml
 
 os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_TIMEOUT="0", TF_CPP_MIN_LOG_LEVEL="2", DO_NOT_TRACK="1")
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # or gcsfs would ask Google what kind of bucket it has
 _ROOTS = [str(support.ROOT / name) for name in ("service", "stages", "monitors", "tests")]
 os.environ["PYTHONPATH"] = os.pathsep.join([*_ROOTS, *filter(None, [os.environ.get("PYTHONPATH")])])
 

@@ -11,6 +11,8 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9466"}
     spec:
       hostPID: true # so that NVML lists every process on the node, and they can be named
+      # The GPU Operator's NRI mode has no runtime class. There, remove it, deploy into the operator's namespace, and add
+      # the annotation nvidia.cdi.k8s.io/container.serve: management.nvidia.com/gpu=all
       runtimeClassName: nvidia
       automountServiceAccountToken: false
       # From GPU Operator 26.7, add nvidia.com/gpu.deploy.client: "true", and it stops this pod for driver upgrades.

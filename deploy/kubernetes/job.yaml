@@ -7,7 +7,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      runtimeClassName: nvidia
+      # Before GPU Operator 25.10, add `runtimeClassName: nvidia` unless that is the default runtime.
       automountServiceAccountToken: false
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -26,8 +26,11 @@ spec:
           volumeMounts:
             - {name: runtime, mountPath: /run/vacate}
             - {name: data, mountPath: /data}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: runtime
           hostPath: {path: /run/vacate, type: Directory} # the DaemonSet makes it
+        - name: shared-memory # a pod's own has 64 MiB, too little for data loaders and NCCL
+          emptyDir: {medium: Memory}
         - name: data
           persistentVolumeClaim: {claimName: pipeline-data} # yours, with pipeline.py on it

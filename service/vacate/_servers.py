@@ -70,7 +70,8 @@ def server(argv: Sequence[Word], /, *, ready: serving.Ready, **options: Unpack[S
         raise TypeError(f"ready must be a path such as '/health', or a function that says so, not {ready!r}")
     if isinstance(ready, str) and not (with_port or any(serving.PORT in word for word in words)):
         raise ValueError("a path as ready needs the server's port; write {port} in its arguments, or in its env")
-    spec = StageSpec(serving.RunningServer, checked.name or name_of(words), checked, service=SESSION, code=tuple(words))
+    name = checked.name or name_of(words)
+    spec = StageSpec(serving.RunningServer, name, checked, service=SESSION, code=tuple(words), bounds_its_own_end=True)
     sign = f"{ready} never answered 200" if isinstance(ready, str) else "its ready function never said so"
     late = (
         f"server {spec.name!r} was not ready within its timeout of {checked.timeout or 0:g} s, and was ended: {sign}."

@@ -57,8 +57,13 @@ class Nodes:
         return sum(rig.used(at) for rig in self.rigs for at in range(len(rig.devices)))
 
 
-@pytest.fixture(scope="session")
-def started():
+@pytest.fixture(scope="module")
+def gpus_of_each_node():
+    return [1, 1]
+
+
+@pytest.fixture(scope="module")
+def started(gpus_of_each_node):
     # Ray asks cloud metadata addresses whatever its settings say.
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.exit("these tests need a network of their own; run `make test-ray`", 2)
@@ -69,9 +74,10 @@ def started():
     ray._private.node.Node.start_api_server = lambda *_, **__: None
     ray._private.accelerators.get_all_accelerator_resource_names = set
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
-        os.environ["RAY_TMPDIR"] = folder
+        stack.enter_context(mock.patch.dict(os.environ, RAY_TMPDIR=folder))
         nodes = Nodes(stack, folder)
-        nodes.add(), nodes.add()
+        for gpus in gpus_of_each_node:
+            nodes.add(gpus)
         ray.init(nodes.cluster.address, _node_ip_address="127.0.0.1")
         stack.callback(ray.shutdown)
         yield nodes

@@ -44,22 +44,52 @@ def test_libraries_that_were_only_imported_leave_the_resume_key_alone():
     assert python(script, env=os.environ | {"KERAS_BACKEND": "jax"}) == "11 {}\n"
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
+def test_both_of_pytorchs_ways_to_choose_tf32_arrive_from_a_modules_top_level_and_from_the_caller():
+    changes = [
+        "pass",
         "backends.cudnn.allow_tf32 = False; backends.cuda.matmul.allow_tf32 = True",
         "backends.cudnn.conv.fp32_precision = 'ieee'; backends.cuda.matmul.fp32_precision = 'tf32'",
-    ],
-)
-def test_both_of_pytorchs_ways_to_choose_tf32_arrive(change):
-    script = f"""
-        import vacate
+        "backends.cudnn.conv.fp32_precision = 'tf32'; torch.set_float32_matmul_precision('medium')",
+        "backends.cudnn.fp32_precision = backends.cudnn.rnn.fp32_precision = 'ieee'",
+    ]
+    write("changes.py", f"import os\nAT_TOP, LATER = ({changes}[int(one)] for one in os.environ['CHOICE'])")
+    write(
+        "work.py",
+        """
+        import changes, torch
         from torch import backends
-        from vacate_stages.inheritance import settings
-        {change}
-        print(vacate.stage(lambda: backends and settings.current()["torch"])() == settings.current()["torch"])
+        exec(changes.AT_TOP)
+
+        def switches():
+            parts = backends.cuda.matmul, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn
+            found = [part.fp32_precision for part in parts]
+            for older in (torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32):
+                try:
+                    found.append(older())
+                except RuntimeError:
+                    found.append("refused")
+            return found
+        """,
+    )
+    script = """
+        import changes, vacate, work
+        exec(changes.LATER, vars(work))
+        assert vacate.stage(work.switches)() == work.switches(), (vacate.stage(work.switches)(), work.switches())
     """
-    assert python(script) == "True\n"
+    for choice in ("01", "02", "20", "13", "40"):
+        python(script, env=os.environ | {"CHOICE": choice})
+
+
+def test_pytorchs_older_switches_are_not_read_unless_they_may_have_been_set(monkeypatch):
+    """PyTorch 2.9 warns when they are."""
+    import torch
+
+    from vacate_stages.inheritance import settings
+
+    read = []
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: read.append("matmul"))
+    monkeypatch.setattr(type(torch.backends.cudnn), "allow_tf32", property(read.append))
+    assert settings.current()["torch"]["matmul_precision"] == "highest" and not read
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_only_running_out_of_memory_is_a_memory_limit_error(error, expected):
 def cap_when_cuda_starts():
     """Run what PyTorch has queued for its CUDA start-up, against a pretended device of 16 GiB."""
     cuda, fractions = torch.cuda, []
-    cuda.device_count = lambda: 1
+    cuda.device_count, cuda.get_allocator_backend = lambda: 1, lambda: "native"
     cuda.get_device_properties = lambda _: type("Properties", (), {"total_memory": 16 * GiB})
     cuda.set_per_process_memory_fraction = lambda fraction, _: fractions.append(fraction)
     for call, _ in cuda._queued_calls:
@@ -87,7 +87,7 @@ def test_workers_draw_different_random_numbers():
     assert len({vacate.stage(lambda: torch.rand(1).item())() for _ in range(3)}) == 3
 
 
-def test_with_two_gpus_the_cap_changes_no_current_device_and_makes_no_context_of_its_own(machine):
+def test_with_two_gpus_an_older_releases_cap_changes_no_current_device_and_makes_no_context_of_its_own(machine):
     def use_the_first():
         cuda, fractions, current = torch.cuda, {}, threading.local()
 
@@ -97,7 +97,7 @@ def test_with_two_gpus_the_cap_changes_no_current_device_and_makes_no_context_of
 
         cuda.device_count, cuda.set_per_process_memory_fraction = lambda: 2, set_fraction
         cuda.get_device_properties = lambda _: type("Properties", (), {"total_memory": 16 * GiB})
-        cuda.memory_reserved = simgpu.Ledger().used
+        cuda.memory_reserved, torch.__version__ = simgpu.Ledger().used, type(torch.__version__)("2.9.1")
         next(call for call, _ in cuda._queued_calls if call.__name__ == "cap_devices")()
         simgpu.use_device(0)
         wait_for(lambda: fractions)

@@ -60,6 +60,13 @@ def test_a_crash_and_a_passed_budget_give_the_memory_back(rise):
     assert rise() <= TOLERANCE
 
 
+@pytest.mark.parametrize("budget", [None, "2GiB", "auto"])
+def test_the_drivers_own_refusal_is_a_memory_limit_error_with_any_budget(budget):
+    with pytest.raises(vacate.MemoryLimitError, match="CUDA_ERROR_OUT_OF_MEMORY") as caught:
+        vacate.stage(hold, gpu_memory=budget)("64TiB")
+    assert isinstance(caught.value.__cause__, simgpu.CudaError)
+
+
 def test_a_context_is_above_the_tolerance_and_caps_know_its_size(rise):
     context = vacate.stage(simgpu.use_device).with_report().report.gpu_peak_bytes
     (cap,) = vacate.stage(caps.measured, gpu_memory="2GiB")().values()

@@ -1,7 +1,9 @@
 """Inputs where they lie: frames, and URLs on a real S3-compatible server and a web server."""
 
 import functools
+import gzip
 import http.server
+import json
 import logging
 import sys
 import threading
@@ -104,6 +106,30 @@ def test_one_s3_object_is_read_with_no_right_to_list_its_bucket(monkeypatch):
         options = {"key": "someone", "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{server.server_port}"}
         try:
             assert read("s3://bucket/rows.csv", storage_options=options) == {"n": [1]}
+        finally:
+            server.shutdown()
+
+
+def test_an_object_that_is_stored_with_gzip_as_its_encoding_is_read_whole(s3):
+    rows = b"n\n" + b"1\n" * 5000
+    packed = gzip.compress(rows)
+
+    class Gcs(http.server.BaseHTTPRequestHandler):
+        """As GCS does, it lists the packed size, and ignores a range for such an object."""
+
+        def do_GET(self):
+            listed = {"name": "rows.csv", "bucket": "bucket", "size": len(packed), "contentEncoding": "gzip"}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(rows if "alt=media" in self.path else json.dumps(listed).encode())
+
+    s3[0].pipe("bucket/rows.csv", packed, ContentEncoding="gzip")
+    assert read("s3://bucket/rows.csv", storage_options=s3[1]) == {"n": [1] * 5000}
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gcs) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{server.server_port}"}
+        try:
+            assert read("gs://bucket/rows.csv", storage_options=options) == {"n": [1] * 5000}
         finally:
             server.shutdown()
 

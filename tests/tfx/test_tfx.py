@@ -334,3 +334,11 @@ def test_each_node_of_a_compiled_pipeline_runs_isolated_in_a_fresh_process_with_
 def test_the_manuals_example_runs(gpu):
     (code,) = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/tfx.md").read_text())
     assert "in a worker" in python(code)
+
+
+def test_kubeflows_runner_is_refused_with_the_reason():
+    from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import KubeflowV2DagRunner, KubeflowV2DagRunnerConfig
+
+    runner = KubeflowV2DagRunner(KubeflowV2DagRunnerConfig(default_image="ours"))
+    with pytest.raises(vacate.StageError, match=r"has a pod of its own.*Leave out vacate\.tfx\.isolate"):
+        runner.run(isolate(pipeline_of(*pair())), write_out=False)

@@ -1,15 +1,17 @@
 """A server is ready when its block begins, and verified gone when that ends."""
 
+import functools
 import os
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 import vacate
 from simgpu import GiB
-from support import alive, get, kill, python, wait_for, write
+from support import alive, cli, get, in_background, kill, python, wait_for, write
 
 STAND_IN = """
     import http.server, os, subprocess, sys
@@ -107,6 +109,41 @@ def test_a_server_behind_a_shell_has_time_to_stop_and_a_stage_gets_its_address()
     with vacate.server(["sh", "-c", "sh slow.sh; true", "slow"], ready=lambda: os.path.exists("up")) as server:
         assert vacate.stage(lambda given: given.port)(server) is None
     assert os.path.exists("stopped")
+
+
+def test_the_timeout_does_not_bound_a_servers_shutdown():
+    """The time that it takes is the point, so this one sleeps."""
+    line = "trap 'sleep 4; touch saved; exit' TERM; touch up; while :; do sleep 0.05; done"
+    with vacate.server(["sh", "-c", line], ready=lambda: os.path.exists("up"), timeout=3) as server:
+        pass
+    assert os.path.exists("saved") and server.report.status == "succeeded"
+
+
+@pytest.mark.parametrize("ready", ["/", answers], ids=["a path", "a function"])
+def test_another_program_that_has_taken_the_port_is_not_the_server(program, ready):
+    opening = in_background(vacate.server(["sh", "-c", "echo {port} > p; mv p port; sleep 600"], ready=ready).open)
+    wait_for(lambda: os.path.exists("port"))
+    program([sys.executable, "-m", "http.server", "--bind", "127.0.0.1", Path("port").read_text().strip()])
+    with pytest.raises(vacate.StageCrashedError, match="a program outside its processes listens there"):
+        opening.result()
+
+
+@pytest.mark.parametrize(("budget", "share"), [("4.5GiB", 4 / 15.75), (None, 0.9)])
+def test_gpu_fraction_is_the_share_that_the_cap_allows(gpu, budget, share):
+    words, env = ["sh", "-c", "echo {gpu_fraction} $SHARE > f; mv f $0; $1"], {"SHARE": "{gpu_fraction}"}
+    with vacate.server([*words, "server", "sleep 600"], ready=Path("server").exists, gpu_memory=budget, env=env):
+        pass
+    vacate.command(words, gpu_memory=budget, env=env)("command")
+    cli("exec", *["--gpu-memory", budget] * bool(budget), "--env", "SHARE={gpu_fraction}", "--", *words, "exec")
+    given = [float(word) for name in ("server", "command", "exec") for word in Path(name).read_text().split()]
+    assert given == pytest.approx([share] * 6, abs=1e-5)
+
+
+def test_ollama_is_kept_from_vulkan_unless_the_user_has_chosen(gpu, monkeypatch):
+    ask = functools.partial(vacate.stage, lambda: os.environ.get("OLLAMA_VULKAN"))
+    assert [ask()(), ask(gpus=0)(), ask(env={"OLLAMA_VULKAN": "1"})()] == ["0", "0", "1"]
+    monkeypatch.setenv("OLLAMA_VULKAN", "1")
+    assert ask()() == "1"
 
 
 def test_memory_that_stays_fails_the_blocks_end(gpu, argv):

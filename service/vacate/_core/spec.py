@@ -50,6 +50,7 @@ class StageSpec:
     outgrown: tuple[Outgrown, ...] = ()  # by earlier tries of this work
     uses_up_input: bool = False  # as a command that reads a pipe does
     one_to_a_gpu: bool = False  # for a map: on a cluster, no two of its workers are to share a device
+    bounds_its_own_end: bool = False  # as a server's worker does, so `timeout` does not apply to that
     label: str | None = None  # in a graph, tells apart the nodes of one stage
 
     @property

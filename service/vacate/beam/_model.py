@@ -98,7 +98,7 @@ class Infer(base._RunInferenceDoFn):  # type: ignore[misc]
                 done += rows
                 continue
             except Exception as error:
-                if len(part) == 1 or oom_detection.can_get_more() or not frameworks.out_of_memory_in(error):
+                if len(part) == 1 or oom_detection.can_get_more() or not oom_detection.is_out_of_memory(error):
                     self.journal.change(rows=len(part))
                     raise
             rows = (len(part) + 1) // 2

@@ -7,6 +7,7 @@ spec. So the spec names only our class and the real executor, and the options go
 import copy
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -77,14 +78,17 @@ def _spec_for(old: Any, plan: Plan) -> Any:
         IsolatedExecutor,
         *filter(lambda base: issubclass(plan.executor, base), [base_beam_executor.BaseBeamExecutor]),
     )
-    new.executor_class = type(plan.executor.__name__, bases, {"plan": plan})
+    vars(new)["executor_class"] = type(plan.executor.__name__, bases, {"plan": plan})
     new._class_path = f"{IsolatedExecutor.__module__}.{IsolatedExecutor.__name__}"
     new.extra_flags = [*_executor.without_our_flag(old.extra_flags), f"{_executor.FLAG}{plan.class_path}"]
     return new
 
 
 class _Isolating:
-    executor_class: Any
+    @property
+    def executor_class(self) -> Any:
+        _launchers.refuse_kubeflow(sys._getframe(1))
+        return vars(self)["executor_class"]
 
     def encode(self, component_spec: Any = None) -> Any:
         plan = self.executor_class.plan

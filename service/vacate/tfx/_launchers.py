@@ -6,6 +6,7 @@ An executor is told neither, so they are found in the frames of TFX's compiler a
 import sys
 import traceback
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from ml_metadata.proto import metadata_store_pb2
@@ -28,8 +29,17 @@ def _frame_of(*kinds: type) -> dict[str, Any]:
         if isinstance(frame.f_locals.get("self"), kinds):
             return frame.f_locals
     raise StageError(
-        "an isolated component needs a launcher of TFX 1.21, which Vertex AI (KubeflowV2DagRunner) does not use"
+        "an isolated component needs TFX 1.21's LocalDagRunner, BeamDagRunner or InteractiveContext. Use one of those"
     )
+
+
+def refuse_kubeflow(asking: FrameType) -> None:
+    """Its compiler would otherwise only say that our executor "is not importable"."""
+    if str(asking.f_globals.get("__name__")).startswith("tfx.orchestration.kubeflow."):
+        raise StageError(
+            "an isolated component cannot run on Kubeflow or Vertex AI, and needs no isolation there: each component "
+            "has a pod of its own, whose end frees its GPU. Leave out vacate.tfx.isolate for this runner."
+        )
 
 
 def attach_to_compiled_node(text: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """PyTorch: it grows by itself, and takes its cap by API once CUDA starts."""
 
+import contextlib
 import ctypes
 import os
 import pickle
@@ -8,7 +9,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +19,13 @@ from .base import Framework, GeneratorKind, Setting, by_attribute, by_functions
 _POLL_SECONDS = 0.01
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU(BLAS|DNN|SPARSE|SOLVER)_STATUS_ALLOC_FAILED")
+_PRECISIONS = {
+    "fp32_precision": by_attribute("backends.fp32_precision", "none"),
+    "cudnn.fp32_precision": by_attribute("backends.cudnn.fp32_precision", "none"),
+    "matmul.fp32_precision": by_attribute("backends.cuda.matmul.fp32_precision", "none"),
+    "conv.fp32_precision": by_attribute("backends.cudnn.conv.fp32_precision", "tf32"),
+    "rnn.fp32_precision": by_attribute("backends.cudnn.rnn.fp32_precision", "tf32"),
+}
 
 
 def _default_device(torch: Any) -> str:
@@ -49,6 +57,28 @@ def _inference_mode() -> Setting:
             entered[0].__enter__()
 
     return Setting(lambda torch: torch.is_inference_mode_enabled(), write, False)
+
+
+def _older_switch(switch: Setting, may_be_set: Callable[[Any], bool]) -> Setting:
+    """One of the two ways to choose TF32 that came before `fp32_precision`, and that also write to that.
+
+    Reading one warns in PyTorch 2.9, and raises an error once `fp32_precision` contradicts it.
+    """
+
+    def read(torch: Any) -> Any:
+        with contextlib.suppress(RuntimeError):
+            if not hasattr(torch.backends, "fp32_precision") or may_be_set(torch.backends):
+                return switch.read(torch)
+        return switch.default
+
+    def write(torch: Any, value: Any) -> None:
+        newer = {one: one.read(torch) for one in _PRECISIONS.values() if hasattr(torch.backends, "fp32_precision")}
+        switch.write(torch, value)
+        for one, earlier in newer.items():
+            if one.read(torch) != earlier:
+                one.write(torch, earlier)
+
+    return Setting(read, write, switch.default)
 
 
 def _set_threads(torch: Any, value: tuple[int, str | None]) -> None:
@@ -117,11 +147,15 @@ class Torch(Framework):
             _default_device, lambda torch, name: torch.set_default_device(None if name == "cpu" else name), "cpu"
         ),
         "deterministic": by_functions("get_deterministic_debug_mode", "set_deterministic_debug_mode", 0),
-        "matmul_precision": by_functions("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
-        "cudnn.allow_tf32": by_attribute("backends.cudnn.allow_tf32", True),
-        "fp32_precision": by_attribute("backends.fp32_precision", "none"),
-        "matmul.fp32_precision": by_attribute("backends.cuda.matmul.fp32_precision", "none"),
-        "conv.fp32_precision": by_attribute("backends.cudnn.conv.fp32_precision", "tf32"),
+        "matmul_precision": _older_switch(
+            by_functions("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
+            lambda backends: backends.cuda.matmul.fp32_precision == "tf32",
+        ),
+        "cudnn.allow_tf32": _older_switch(
+            by_attribute("backends.cudnn.allow_tf32", True),
+            lambda backends: "tf32" not in (backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision),
+        ),
+        **_PRECISIONS,
         "cudnn.enabled": by_attribute("backends.cudnn.enabled", True),
         "cudnn.benchmark": by_attribute("backends.cudnn.benchmark", False),
         "cudnn.deterministic": by_attribute("backends.cudnn.deterministic", False),
@@ -187,8 +221,10 @@ class Torch(Framework):
     def apply_caps(self, module: ModuleType) -> None:
         # The variable for this is new, and older releases reject keys that they do not know.
         def cap_devices() -> None:
-            if module.cuda.device_count() == 1:
-                _cap(module.cuda, 0)
+            needs_no_context = module.__version__ >= "2.10" and module.cuda.get_allocator_backend() == "native"
+            if needs_no_context or module.cuda.device_count() == 1:
+                for ordinal in range(module.cuda.device_count()):
+                    _cap(module.cuda, ordinal)
             else:
                 threading.Thread(target=_cap_each_once_used, args=(module.cuda,), daemon=True).start()
 
@@ -222,7 +258,7 @@ def _cap(torch_cuda: Any, ordinal: int) -> None:
 
 
 def _cap_each_once_used(torch_cuda: Any) -> None:
-    """In some releases, capping a device makes a context on it, and makes it the thread's current device.
+    """Before PyTorch 2.10, and with cudaMallocAsync, capping a device makes a context on it and makes it current.
 
     So this runs on a thread of its own, and caps a device only once PyTorch's own books show memory there.
     """

@@ -14,6 +14,7 @@ PREALLOCATE = "VACATE_PREALLOCATE"
 LEAST_ALLOWANCE = 512 << 20
 _ROOM_FOR_KERNELS = 200 << 20
 _PROBE_SECONDS = 60
+_FRACTION_WITHOUT_BUDGET = 0.9  # about what vLLM takes by itself; it refuses to start if less than its share is free
 
 
 class Cap(NamedTuple):
@@ -59,6 +60,11 @@ def for_ordinal(ordinal: int) -> Cap | None:
     caps, visible = measured(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     smallest = min(caps.values(), key=lambda cap: cap.pool, default=None)
     return caps.get(visible[ordinal] if ordinal < len(visible) else "", smallest)
+
+
+def fraction() -> float:
+    """The share of each of its GPUs that a program may take for itself."""
+    return min((cap.pool / cap.capacity for cap in measured().values()), default=_FRACTION_WITHOUT_BUDGET)
 
 
 def preallocates(env: Mapping[str, str]) -> bool:

@@ -29,6 +29,7 @@ def for_stage(base: Mapping[str, str], limits: Limits) -> dict[str, str]:
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, env.get("PYTHONPATH")]))
     if limits.devices is not None:
         env["CUDA_VISIBLE_DEVICES"] = env[DEVICES] = ",".join(limits.devices)
+        env.setdefault("OLLAMA_VULKAN", "0")  # through Vulkan, Ollama would reach the GPUs that are hidden from CUDA
         if any(map(str.isdigit, limits.devices)):  # the order that programs which use indices set for themselves
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     if limits.caps:

@@ -1,6 +1,7 @@
-"""With gpu_memory="auto": notice that a stage failed for want of GPU memory, however that failure is wrapped.
+"""Notice that a stage failed for want of GPU memory.
 
-Any process of the stage can leave word in a file, which the caller reads once the tree is dead.
+With gpu_memory="auto" that goes for a wrapped failure too, and any process of the stage can leave word of one in a
+file, which the caller reads once the tree is dead.
 """
 
 import contextlib
@@ -27,13 +28,16 @@ def can_get_more() -> bool:
     return LEARNED in os.environ
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a framework or the driver says so in this very error."""
+    quotes_data = isinstance(error, ValueError | LookupError | AssertionError)
+    return bool(frameworks.out_of_memory_in(error) or (_OUT_OF_MEMORY.search(str(error)) and not quotes_data))
+
+
 def explains(error: BaseException) -> bool:
-    """Whether the stage sets its own budget, and a want of GPU memory is behind this error."""
-    if NOTE_FILE not in os.environ:
-        return False
+    """Whether a want of GPU memory is behind this error."""
     for _ in range(_MOST_CAUSES):
-        quotes_data = isinstance(error, ValueError | LookupError)
-        if frameworks.out_of_memory_in(error) or (_OUT_OF_MEMORY.search(str(error)) and not quotes_data):
+        if is_out_of_memory(error):
             return True
         if not can_get_more():  # with no further try to gain, the stage's own exception keeps its type
             return False

@@ -8,21 +8,32 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from ..limits import oom_detection
+from ..limits import caps, oom_detection
 from ..messages import OUTPUT_VARIABLE
 from ..transport.failures import ReportedError
 from . import worker
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 MOST_DESCRIPTORS = 200
+_GPU_FRACTION = "{gpu_fraction}"
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
 
 
 def start(argv: list[str], env: Mapping[str, str], **more: Any) -> subprocess.Popen[bytes]:
+    argv, env = _with_gpu_fraction(argv, env)
     try:
-        return subprocess.Popen(argv, env={**os.environ, **env}, stdin=subprocess.DEVNULL, **more)
+        return subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, **more)
     except OSError as error:
         raise _not_started(argv[0], error) from None
+
+
+def _with_gpu_fraction(argv: list[str], more: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """A program's arguments, and its whole environment."""
+
+    def filled(text: str) -> str:
+        return text.replace(_GPU_FRACTION, f"{caps.fraction():.6f}") if _GPU_FRACTION in text else text
+
+    return list(map(filled, argv)), {name: filled(text) for name, text in {**os.environ, **more}.items()}
 
 
 def check(code: int) -> None:
@@ -50,6 +61,7 @@ def run_as_a_shell_would(
     """In the caller's process `group`, the program has the caller's terminal: Ctrl-C, Ctrl-Z and prompts work."""
     if publishes:
         os.makedirs(os.environ[OUTPUT_VARIABLE], exist_ok=True)
+    argv, env = _with_gpu_fraction(argv, {})
     passed = worker.passed_descriptors()
     if input_at is not None and 0 in passed:  # an earlier try may have read it
         os.lseek(passed[0], input_at, os.SEEK_SET)
@@ -63,7 +75,7 @@ def run_as_a_shell_would(
         pid = os.posix_spawnp(
             argv[0],
             argv,
-            os.environ,
+            env,
             file_actions=moves,
             setpgroup=group or os.getpgrp(),
             setsigmask=(),

@@ -11,6 +11,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+import psutil
+
 from vacate_monitors import processes
 
 from ..limits import oom_detection
@@ -44,15 +46,28 @@ class RunningServer:
 
     def _answers(self, ready: Ready) -> bool:
         with contextlib.suppress(OSError, http.client.HTTPException):
+            if self.port:  # this also spares `ready` a closed port, for which not every client raises an OSError
+                self._check_port()
             if isinstance(ready, str):
                 with contextlib.closing(http.client.HTTPConnection(HOST, self.port, _ANSWER_SECONDS)) as connection:
                     connection.request("GET", ready)
                     return connection.getresponse().status == http.HTTPStatus.OK
-            if self.port:  # not every client's error for a closed port is an OSError
-                socket.create_connection((HOST, self.port), _ANSWER_SECONDS).close()
             takes_url = any(one.default is one.empty for one in inspect.signature(ready).parameters.values())
             return bool(jobs.run_to_the_end(ready(url_of(self.port)) if takes_url else ready()))
         return False
+
+    def _check_port(self) -> None:
+        """It was free when it was chosen, but another program may have taken it before the server could."""
+        for _ in range(2):  # in case ours stops listening in between
+            socket.create_connection((HOST, self.port), _ANSWER_SECONDS).close()
+            if any(_may_listen(one.pid, self.port) for one in processes.descendants(os.getppid())):
+                return
+        raise ReportedError(
+            "program_crashed",
+            f"cannot have port {self.port}, since a program outside its processes listens there. If that took the "
+            "port by chance, set retries. A server that a daemon starts, as with `docker run`, cannot be a stage",
+            0,
+        )
 
     def _watch(self) -> None:
         code = self._process.wait()
@@ -84,6 +99,14 @@ class RunningServer:
                 os.kill(one.pid, signal.SIGTERM)
         while any(map(processes.still_alive, left)) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS / 10)
+
+
+def _may_listen(pid: int, port: int | None) -> bool:
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)  # as under sudo
+    return any(one.status == psutil.CONN_LISTEN and one.laddr[1] == port for one in sockets)
 
 
 def url_of(port: int | None) -> str | None:

@@ -18,11 +18,12 @@ from ..._store import publishing
 from ..context import RunContext
 from ..request import Request
 from ..spec import StageSpec
-from .remote_run import RemoteRun
+from .remote_run import Demand, RemoteRun
 
 _STEPS = 10_000  # Ray counts a resource in ten-thousandths
 _OVER_HALF = 0.5001  # two such requests cannot be on one GPU
 _NODE_ID = "ray.io/node-id"
+_started_here: set[str] = set()  # the one node of a Ray that vacate has started, which no other node will join
 
 
 class ClusterNode(NamedTuple):
@@ -36,13 +37,15 @@ class ClusterNode(NamedTuple):
 class Cluster:
     def __init__(self) -> None:
         if not ray.is_initialized():
-            ray.init(os.environ.get("RAY_ADDRESS") or "local")
+            ray.init(address := os.environ.get("RAY_ADDRESS") or "local")
+            _started_here.update(node.id for node in _nodes() if address == "local")
         self._gpu_sizes: dict[str, int] = {}  # by node: of its smallest GPU
+        self._has_seen_a_gpu = any(node.gpus for node in _nodes())
 
     def open(self, spec: StageSpec, first: Request, context: RunContext) -> RemoteRun:
         if spec.options.publish_to:
             publishing.check(spec.options.publish_to)
-        return RemoteRun.open(spec, first, context, lambda: self._resources(spec))
+        return RemoteRun.open(spec, first, context, lambda: self._demand(spec))
 
     def workers_for(self, spec: StageSpec) -> int:
         nodes, gpus = _nodes(), spec.options.gpus
@@ -64,10 +67,23 @@ class Cluster:
                 "Choose a folder that every node has at the same path, with workspace= or --workspace."
             )
 
-    def _resources(self, spec: StageSpec) -> dict[str, Any]:
-        """The options for its actor. Raises DeviceError if no node could ever run it."""
+    def _demand(self, spec: StageSpec) -> Demand:
         options, nodes = spec.options, _nodes()
-        gpus = options.gpus if options.require_gpu or any(node.gpus for node in nodes) else 0
+        has_gpus, may_grow = any(node.gpus for node in nodes), _started_here.isdisjoint(node.id for node in nodes)
+        self._has_seen_a_gpu |= has_gpus
+        has_asked = options.has_own_gpus or options.gpu_memory or options.learns_budget
+        gpus = options.gpus if options.require_gpu or self._has_seen_a_gpu or (has_asked and may_grow) else 0
+        if has_gpus or not (gpus and may_grow):
+            return Demand(self._resources(spec, gpus, nodes), "a place; `ray status` shows what is in use")
+        # The size of a GPU that has yet to come is unknown, so it asks for whole ones.
+        resources = {"num_gpus": gpus, "num_cpus": 0}
+        if (size := options.host_memory) and not size.is_share:
+            resources["memory"] = size.of(0)
+        return Demand(resources, "a node with a GPU, since the cluster has none now. To run on a CPU, set gpus=0")
+
+    def _resources(self, spec: StageSpec, gpus: int, nodes: list[ClusterNode]) -> dict[str, Any]:
+        """The options for its actor. Raises DeviceError if none of these nodes could ever run it."""
+        options = spec.options
         wanted: dict[str, Any] = {"num_gpus": gpus, "num_cpus": 0 if gpus else 1}
         fitting, needs = [one for one in nodes if one.gpus >= gpus and (gpus or one.cpus)], [f"gpus={gpus}"]
         if size := options.host_memory:

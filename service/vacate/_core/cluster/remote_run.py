@@ -7,7 +7,7 @@ import os
 import tarfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -38,6 +38,11 @@ _MODULES_ADVICE = (
 _Actor = ray.remote(max_restarts=0, max_task_retries=0)(NodeSide)
 
 
+class Demand(NamedTuple):
+    resources: dict[str, Any]  # the options for an actor
+    awaited: str  # for as long as Ray has not placed it
+
+
 class RemoteRun:
     def __init__(self, spec: StageSpec, first: Request, context: RunContext, resources: dict[str, Any]) -> None:
         self.lease_id, self.last_job_seconds = "", 0.0
@@ -61,12 +66,10 @@ class RemoteRun:
         self._is_at_its_end, self._heard_at = False, 0.0
 
     @classmethod
-    def open(
-        cls, spec: StageSpec, first: Request, context: RunContext, resources: Callable[[], dict[str, Any]]
-    ) -> "RemoteRun":
-        run = cls(spec, first, context, resources())
+    def open(cls, spec: StageSpec, first: Request, context: RunContext, demand: Callable[[], Demand]) -> "RemoteRun":
+        run = cls(spec, first, context, (asked := demand()).resources)
         try:
-            run._wait_for_a_node(resources)
+            run._wait_for_a_node(asked.awaited, demand)
             while not (run._replies or run._loss):  # it may have to queue on its node too
                 context.on_queued()
                 context.cancel.check()
@@ -79,22 +82,21 @@ class RemoteRun:
         run._listener = context.listener()
         return run
 
-    def _wait_for_a_node(self, resources: Callable[[], object]) -> None:
+    def _wait_for_a_node(self, awaited: str, demand: Callable[[], Demand]) -> None:
         spec, context, placed = self._spec, self._context, self._actor.__ray_ready__.remote()
         notice, since, checked = Notice(spec.who, context.emit), time.monotonic(), time.monotonic()
         while not ray.wait([placed], timeout=_POLL_SECONDS / 4)[0]:
             context.cancel.check()
             context.on_queued()
             if (now := time.monotonic()) - checked > _SECONDS_BETWEEN_CHECKS:
-                checked = now
-                resources()  # the only node that suits it may have gone
+                checked, awaited = now, demand().awaited  # the only node that suits it may have gone
                 if not context.optional():
-                    notice.waiting("waiting for Ray to find it a place; `ray status` shows what is in use")
+                    notice.waiting(f"waiting for {awaited}")
             since, most = now if context.optional() else since, spec.options.queue_timeout
             if most is not None and now - since > most + _SECONDS_BETWEEN_CHECKS:  # an actor takes a while to start
                 raise StageTimeoutError(
                     f"{spec.who} got no place on the Ray cluster within its queue_timeout of {most:g} s. "
-                    "`ray status` shows what is in use."
+                    f"It was waiting for {awaited}."
                 )
         if context.cancel.level:
             raise NotStarted

@@ -171,7 +171,7 @@ class WorkerRun:
         """Several jobs may wait for their answers at once, unless the stage has a timeout."""
         self._unanswered.append(_Sent(job, time.monotonic(), item))
         try:
-            if self._spec.options.timeout:
+            if self._spec.options.timeout and (job or not self._spec.bounds_its_own_end):
                 self._tree.set_deadline(self._spec.options.timeout)
             if not self._tree.send(job or Finish()):
                 self._unanswered[-1] = self._unanswered[-1]._replace(delivered=False)

@@ -66,10 +66,8 @@ class Storage:
         if one.store is None:
             yield one.path
             return
-        with self._discreetly(one.name), open(draft, "wb") as copy:
-            streaming = {"block_size": 0} if _is_web(one.path) else {"block_size": 8 * _COPY_BYTES}
-            with one.store.open(one.path, "rb", **streaming) as remote:
-                shutil.copyfileobj(remote, copy, _COPY_BYTES)
+        with self._discreetly(one.name):
+            _fetch(one.store, one.path, draft)
         try:
             yield draft
         finally:
@@ -137,6 +135,17 @@ class Storage:
         else:
             return
         raise failure from None  # out here, it has no context that would show the original
+
+
+def _fetch(store: Any, path: str, draft: str) -> None:
+    if "gcs" in store.protocol:
+        # An object with Content-Encoding: gzip is larger than GCS lists it. Only with headers of its own does gcsfs
+        # fetch it in one request, and not in pieces up to the listed size.
+        store.get_file(path, draft, headers={})
+        return
+    block_size = 0 if _is_web(path) else 8 * _COPY_BYTES
+    with store.open(path, "rb", block_size=block_size) as remote, open(draft, "wb") as copy:
+        shutil.copyfileobj(remote, copy, _COPY_BYTES)
 
 
 def is_frame(value: Any) -> bool:
