@@ -36,18 +36,20 @@ PARAMETERS = {
     "reserve": "gpu_memory gpus",
     "Event": "kind stage message report index time done total label",
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
-    "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label node",
+    "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label node "
+    "lines stack",
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args "
     "fill types encoding storage_options skip_rows skip_footer split split_by output",
 }
 COMMANDS = {
     "run": "--workspace --resume --max-workers --keep-going --json --on-unreleased --release-timeout "
-    "--priority --queue-timeout --executor",
+    "--priority --queue-timeout --executor --profile",
     "exec": "--gpus --gpu-memory --host-memory --timeout --retries --release-timeout --on-unreleased --require-gpu "
-    "--env --name --gpu-ids --publish-to --priority --queue-timeout",
+    "--env --name --gpu-ids --publish-to --priority --queue-timeout --profile",
     "transform": "--output --publish-to --split --split-by --also --fill --types --columns --separator --encoding "
     "--skip-rows --skip-footer --batch-size --workers --gpus --gpu-memory --workspace --resume",
     "status": "--watch --json",
+    "stack": "",
     "cancel": "",
     "logs": "--stage --follow --workspace",
     "report": "--workspace --output",

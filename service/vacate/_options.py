@@ -75,6 +75,7 @@ class StageOptions(TypedDict, total=False):
     setup: Callable[[], object] | None
     priority: int
     queue_timeout: float | None
+    profile: bool
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Options:
     priority: int = 0
     has_own_gpus: bool = False  # `gpus` was given, so it holds whatever Ray has allotted
     queue_timeout: float | None = None
+    profile: bool = False
 
     def changed(self, given: Mapping[str, Any]) -> "Options":
         """A copy with the `given` options. Raises TypeError or ValueError for a bad one."""
@@ -136,6 +138,10 @@ def positive_count(option: str, value: Any, alternative: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{option} must be a whole number from 1 up{alternative}, not {value!r}")
     return int(value)
+
+
+def _flag(option: str, value: Any) -> bool:
+    return bool(_typed(option, value, bool, "True or False"))
 
 
 def _count(option: str, value: Any) -> int:
@@ -233,7 +239,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "keep_warm": _idle_seconds,
     "on_unreleased": functools.partial(_one_of, ("raise", "warn")),
     "gpu_ids": functools.partial(_one_of, ("auto", "uuid", "index")),
-    "require_gpu": lambda option, value: _typed(option, value, bool, "True or False"),
+    "require_gpu": _flag,
+    "profile": _flag,
     "env": _env,
     "preload": _modules,
     "name": _text,

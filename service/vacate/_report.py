@@ -13,7 +13,8 @@ from vacate_monitors.units import format_seconds, format_size
 from vacate_monitors.verdict import Verdict
 from vacate_stages.messages import KilledProcess
 
-from ._text import html_table
+from ._lines import Line, Lines
+from ._text import escaped, html_table
 
 FORMAT = 1
 SUMMARY_HEADINGS = ("stage", "status", "verdict", "peak GPU", "peak host", "release", "GPU budget")
@@ -78,6 +79,8 @@ class Report:
     gpu_budgets_outgrown: tuple[int, ...] = ()  # learned budgets that it passed, before it was given more
     label: str | None = None  # such as embed[train], if its graph has several nodes of this stage
     node: str | None = None  # the machine of a Ray cluster that it ran on
+    lines: Lines = Lines()  # with profile=True  # noqa: RUF009 - it is a tuple
+    stack: str | None = None  # where its threads were, if vacate had to end it
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data, with ``"format": 1``."""
@@ -89,6 +92,7 @@ class Report:
             "devices": list(self.devices),
             "gpu_budgets_outgrown": list(self.gpu_budgets_outgrown),
             "killed_processes": [process._asdict() for process in self.killed_processes],
+            "lines": list(map(dataclasses.asdict, self.lines)),
             "seconds": dict(self.seconds),
             "output_dir": self.output_dir and str(self.output_dir),
         }
@@ -103,6 +107,7 @@ def report_from_dict(stored: Mapping[str, Any]) -> Report:
     """The inverse of `to_dict`. Raises msgspec.ValidationError."""
     killed = msgspec.convert(stored.get("killed_processes"), list[_StoredProcess])
     fields = {**stored, "killed_processes": [(one.pid, one.name) for one in killed]}
+    fields["lines"] = Lines(msgspec.convert(stored.get("lines", []), list[Line]))
     return msgspec.convert(fields, Report, dec_hook=lambda kind, text: kind(text))
 
 
@@ -123,7 +128,13 @@ class Result(Generic[T_co]):
     def _repr_html_(self) -> str:
         rows = ([*summary_of(report), report.error or report.evidence] for report in self.reports[-_MOST_ROWS:])
         left_out = f"<p>The last {_MOST_ROWS} of {len(self.reports):,} stages.</p>" * (len(self.reports) > _MOST_ROWS)
-        return html_table([*SUMMARY_HEADINGS, "evidence"], rows) + left_out
+        profiles = "".join(map(profile_as_html, self.reports[-_MOST_ROWS:]))
+        return html_table([*SUMMARY_HEADINGS, "evidence"], rows) + left_out + profiles
+
+
+def profile_as_html(report: Report) -> str:
+    name = escaped(report.label or report.stage)
+    return f"<h3>The lines that took memory in {name}</h3>{report.lines._repr_html_()}" if report.lines else ""
 
 
 def summary_of(report: Report) -> list[str]:

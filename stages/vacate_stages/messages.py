@@ -92,6 +92,13 @@ class KilledProcess(NamedTuple):
     name: str
 
 
+class Dump(NamedTuple):
+    """Where a Python process's threads are, as faulthandler writes that."""
+
+    pid: int
+    text: str
+
+
 @dataclass(frozen=True)
 class Ended:
     exit_code: int | None  # negative for a signal; the supervisor's own if `supervisor_died`
@@ -99,6 +106,7 @@ class Ended:
     teardown_began: float  # on the monotonic clock
     timed_out: bool = False
     supervisor_died: bool = False
+    dumps: tuple[Dump, ...] = ()  # from just before the tree was ended, if its worker was still alive
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ def real_model(way):
     import embed
 
     shards = embed.read_shards()
-    if way == "vacate":
-        vectors = embed.embed.map(shards)
+    if way in ("vacate", "profiled"):
+        vectors = embed.embed.options(profile=way == "profiled").map(shards)
     elif way == "loop":
         vectors = [encode(shard) for shard in shards]
     elif way == "executor":

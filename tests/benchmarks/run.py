@@ -230,7 +230,12 @@ def syncing():
 def real_model():
     program, times = [os.environ["MODEL_PYTHON"], HERE / "loading_once.py"], {}
     job("real_model", "loop", program=program)  # downloads it
-    ways = {"vacate": "vacate", "a plain loop": "loop", "ProcessPoolExecutor": "executor"}
+    ways = {
+        "vacate": "vacate",
+        "with profile=True": "profiled",
+        "a plain loop": "loop",
+        "ProcessPoolExecutor": "executor",
+    }
     for _ in range(5):
         for name, way in (ways | {"a Ray actor": "ray"} if "ray" in PEERS else ways).items():
             offline = [*OWN_NETWORK * (way == "ray"), "env", "HF_HUB_OFFLINE=1", "CUDA_VISIBLE_DEVICES=0", *program]

@@ -28,6 +28,7 @@ def test_with_no_gpu_node_up_a_stage_that_asks_for_a_gpu_waits_for_one_and_ray_s
     def scale_down(event):
         if (event.stage, event.kind) == ("int", "published"):
             nodes.kill(rig)
+            wait_for(lambda: not any(node["Alive"] and "GPU" in node["Resources"] for node in ray.nodes()))
 
     assert vacate.stage(on_gpu).map([0], executor="ray") == [False]
     with pytest.raises(vacate.StageTimeoutError, match="waiting for a node with a GPU"):

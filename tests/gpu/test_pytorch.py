@@ -111,11 +111,43 @@ def test_memory_tests_empty_pytorchs_cache_and_still_find_a_tensor_that_is_kept(
         def test_keeps(): kept.append(take(256))
         def test_caches(): take(1024)
         def test_takes_more_than_its_limit_beside_that_cache(): kept.extend([take(1024), take(1024)]); kept.clear()
+
+        def job(n, keeps):
+            take(1024)
+            losses = [take(8) for _ in range(n * keeps)]
+        @pytest.mark.no_gpu_leak(False)
+        @pytest.mark.limit_gpu_memory(None)
+        @pytest.mark.parametrize("keeps", [0, 1])
+        def test_flat(vacate_memory, keeps): vacate_memory.assert_flat(lambda n: job(n, keeps), 3)
     """
     command = [sys.executable, "-m", "pytest", "-q", "-p", "vacate.testing._plugin", write("test_theirs.py", tests)]
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     printed = subprocess.run(command, env=env, capture_output=True, text=True).stdout
-    assert "2 failed, 2 passed" in printed and "left 256 MiB more" in printed and "the peak was 2 GiB" in printed
+    assert "A framework's GPU memory should stay flat" in printed and "240 MiB at size 30" in printed
+    assert "3 failed, 3 passed" in printed and "left 256 MiB more" in printed and "the peak was 2 GiB" in printed
+
+
+def test_a_profile_names_three_lines_that_return_at_once_and_not_the_one_that_waits():
+    def work():
+        torch.zeros(1, device="cuda")
+        first = torch.empty(100 * MiB, device="cuda")
+        second = torch.empty_like(first, dtype=torch.uint8)
+        third = first.repeat(2)
+        torch.cuda.synchronize()
+        return len(first) + len(second) + len(third)
+
+    lines = vacate.stage(work, profile=True).with_report().report.lines
+    taken = {one.line - work.__code__.co_firstlineno: one.gpu_bytes / MiB for one in lines if one.gpu_bytes}
+    assert taken.pop(1) > 100 and taken == pytest.approx({2: 400, 3: 100, 4: 800}, rel=0.1)
+
+
+def test_a_profile_does_not_disturb_pytorchs_compiler():
+    def work():
+        graphs = []
+        double = torch.compile(lambda x: x + x, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        return double(torch.ones(1)).item(), len(graphs)
+
+    assert vacate.stage(work, profile=True)() == (2, 1)
 
 
 def test_the_example_fails_without_vacate_and_works_with_it(device):

@@ -217,7 +217,7 @@ def test_local_runs_in_this_process_with_the_same_folders_and_values():
 
 
 @pytest.mark.parametrize("command", ["coverage run --branch", "coverage run --source=.", "pytest --cov=mine"])
-def test_coverage_sees_stage_bodies_with_no_settings(command):
+def test_coverage_sees_stage_bodies_with_no_settings_and_beside_a_profile(command):
     code = """
         import vacate
         @vacate.stage
@@ -230,11 +230,21 @@ def test_coverage_sees_stage_bodies_with_no_settings(command):
             return 3
         def unused():
             return 4
+        def helper():
+            return b"x" * (64 << 20)
+        @vacate.stage(profile=True)
+        def profiled():
+            first = helper()
+            second = first + first
+            return len(second)
     """
     write("mine.py", code)
-    write(
-        "test_mine.py", "import mine\ndef test(): assert [*mine.work.map([0]), mine.work(1), mine.warm()] == [2, 1, 3]"
-    )
+    tests = """
+        import mine
+        def test(): assert [*mine.work.map([0]), mine.work(1), mine.warm()] == [2, 1, 3]
+        def test_profile(): assert [one.line for one in mine.profiled.with_report().report.lines][:2] == [18, 14]
+    """
+    write("test_mine.py", tests)
     tests = ["test_mine.py"] if "pytest" in command else ["-m", "pytest", "test_mine.py"]
     subprocess.run([sys.executable, "-m", *command.split(), *tests], check=True)
     subprocess.run([sys.executable, "-m", "coverage", "json"], check=True)

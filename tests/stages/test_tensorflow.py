@@ -237,3 +237,17 @@ def test_a_seeded_script_repeats_itself_no_item_repeats_another_and_asking_start
     """
     first, second = (python(script).split() for _ in range(2))
     assert first == second and len(set(first)) == 9
+
+
+def test_a_profile_names_three_lines_through_a_pool_that_grows_in_pieces(gpu):
+    def work():
+        import tensorflow as tf
+
+        tf.zeros(1)
+        kept = [tf.zeros(64 * MiB)]
+        kept.append(tf.zeros(128 * MiB))
+        kept.append(tf.function(lambda: tf.random.stateless_uniform([256 * MiB], [0, 0]))())
+
+    lines = vacate.stage(work, profile=True).with_report().report.lines
+    taken = {one.line - work.__code__.co_firstlineno: one.gpu_bytes / MiB for one in lines if one.gpu_bytes}
+    assert taken == pytest.approx({3: 300, 4: 256, 5: 512, 6: 1024}, rel=0.1)

@@ -1,8 +1,10 @@
 """The pytest plugin, through pytester, on both sides of every limit."""
 
 import json
+import os
 import re
 import xml.etree.ElementTree as ET
+from unittest import mock
 
 import pytest
 
@@ -210,6 +212,61 @@ def test_growth_checks_tell_flat_linear_and_quadratic_apart(gpu, suite):
     """)
     assert failing(results) == ["test_not_flat", "test_quadratic"]
     assert "GPU memory should grow at most linearly" in results["test_quadratic"]
+
+
+def test_a_leak_does_not_hide_below_an_earlier_peak(gpu, suite):
+    results = suite("""
+        def job(n, take, free, leaks):
+            free(take(600 << 20))
+            train(n, take, free, leaks)
+        def train(n, take, free, leaks):
+            kept = []
+            for _ in range(n):
+                batch = take(50 << 20)
+                kept.append(take(8 << 20) if leaks else 0)
+                free(batch)
+        WAYS = {"ram": (lambda size: b"x" * size, len), "gpu": (simgpu.allocate, simgpu.free)}
+        @mark.parametrize("leaks", [False, True])
+        @mark.parametrize("way", WAYS)
+        def test(vacate_memory, way, leaks): vacate_memory.assert_flat(lambda n: job(n, *WAYS[way], leaks), 3)
+    """)
+    assert failing(results) == ["test[ram-True]", "test[gpu-True]"]
+    assert re.search(r"Host memory should stay flat.* when train \(.*\) returned", results["test[ram-True]"])
+
+
+def test_a_failing_check_names_the_largest_lines(gpu, suite):
+    code = """
+        def work():
+            table = b"x" * (int(os.environ.get("MIB", 1)) << 20)
+        def test_baseline(vacate_memory): vacate_memory(work)
+        @mark.limit_host_memory("100MiB")
+        def test_limit(vacate_memory): vacate_memory(work)
+        @mark.limit_host_memory("100MiB")
+        def test_body(): work()
+    """
+    assert not failing(suite(code, "--vacate-update-baseline"))
+    with mock.patch.dict(os.environ, MIB="200"):
+        results = suite(code)
+    for name in ("test_baseline", "test_limit"):
+        assert re.search(r"took the most memory.\n.*\n +0 B +20\d MiB  test_suite.py:9 in work", results[name])
+    assert "through the vacate_memory fixture" in results["test_body"]
+
+
+def test_a_pool_that_tensorflow_has_from_an_earlier_test_hides_neither_a_peak_nor_a_leak(gpu, suite):
+    results = suite("""
+        import tensorflow as tf
+        kept = []
+        def test_makes_the_pool(): tf.zeros(10)
+        @mark.limit_gpu_memory("1GiB")
+        def test_over(): tf.zeros(1 << 29)
+        @mark.limit_gpu_memory("1GiB")
+        @mark.no_gpu_leak
+        def test_under(): tf.zeros(1 << 27)
+        @mark.no_gpu_leak
+        def test_leaks(): kept.append(tf.zeros(1 << 26))
+    """)
+    assert failing(results) == ["test_over", "test_leaks"]
+    assert "the peak was 2 GiB" in results["test_over"] and "left 256 MiB more" in results["test_leaks"]
 
 
 @pytest.mark.parametrize("knobs", [{}, {"hide_processes": 1}], ids=str)

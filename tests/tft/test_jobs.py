@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jobs
+import simgpu
 import vacate
 from simgpu import GiB
 from support import python
@@ -97,3 +98,14 @@ def test_when_a_batch_does_not_fit_a_fresh_worker_tries_a_smaller_one(gpu, caplo
     assert (result.value.batch_size, result.value.rows) == (1024, {"train": 4096})
     assert "trying again with batches of 1024 rows" in caplog.text
     assert len(gpu.events("context")) == 3  # one for each try, and one to measure what a context costs
+
+
+def test_a_profile_names_the_phases(gpu):
+    def preprocessing_fn(inputs):
+        simgpu.allocate("1GiB")  # it is traced while the data is analysed
+        return jobs.preprocessing_fn(inputs)
+
+    jobs.write_rows("train.csv")
+    lines = transform.options(profile=True).with_report(preprocessing_fn, "train.csv").report.lines
+    assert (lines[0].file, lines[0].function) == ("", "analysing") and lines[0].gpu_bytes >= GiB
+    assert {one.place for one in lines} - {"transforming"} == {"reading", "analysing"}  # so few rows may take none

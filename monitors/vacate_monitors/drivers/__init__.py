@@ -7,13 +7,16 @@ from .readings import Inventory, Reading
 
 
 class Driver(Protocol):
-    """A vendor's view of the machine. No method raises or hangs: a failure is part of its answer."""
+    """A vendor's view of the machine. No method raises, and only `used` can hang: a failure is part of its answer."""
 
     def inventory(self) -> Inventory:
         """List the devices."""
 
     def read(self, uuid: str) -> Reading:
         """Take one consistent reading of a device's use and its process list."""
+
+    def used(self, uuid: str) -> int | None:
+        """A device's use alone, as quickly as can be. It is no evidence, and it hangs if the driver does."""
 
     def version(self) -> str | None: ...
 

@@ -68,6 +68,12 @@ class Nvml:
             self._inventory = None
             return Reading(error=_explain(error))
 
+    def used(self, uuid: str) -> int | None:
+        try:
+            return (_memory(self._handles_of(uuid)[0]) or (None, None))[1]
+        except _FAILURES:
+            return None
+
     def version(self) -> str | None:
         try:
             return str(deadline.within(QUERY_SECONDS, pynvml.nvmlSystemGetDriverVersion))

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from .. import _api as _api  # for the public names in messages
-from . import cancel, doctor, execute, gc, logs, report, run, serve, status, transform
+from . import cancel, doctor, execute, gc, logs, report, run, serve, stack, status, transform
 
 app = typer.Typer(
     help="Run GPU work in stages, and get its outputs only once its GPU memory is verified free.",
@@ -19,6 +19,7 @@ app.command("run")(run.command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.command)
 app.command("transform")(transform.command)
 app.command("status")(status.command)
+app.command("stack")(stack.command)
 app.command("cancel")(cancel.command)
 app.command("logs")(logs.command)
 app.command("report")(report.command)

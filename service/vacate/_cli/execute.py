@@ -20,7 +20,7 @@ from vacate_stages.process.tree import ProcessTree
 from .._core import direct
 from .._core.context import RunContext
 from .._core.spec import StageSpec
-from .._errors import CommandError, StageCrashedError, StageTimeoutError, VacateError
+from .._errors import CommandError, MemoryLimitError, StageCrashedError, StageTimeoutError, VacateError
 from .._options import Options
 from .._report import Status
 from . import terminal
@@ -51,6 +51,7 @@ def command(
     ] = None,
     priority: Annotated[int, typer.Option(help="A higher one goes first in the queue.")] = 0,
     queue_timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a GPU.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show which lines of Python take memory.")] = False,
 ) -> None:
     """Run COMMAND, end whatever it leaves behind, and exit once its GPU memory is verified free."""
     if any("=" not in entry for entry in env or ()):
@@ -71,6 +72,7 @@ def command(
         "publish_to": publish_to,
         "priority": priority,
         "queue_timeout": queue_timeout,
+        "profile": profile,
     }
     try:
         options = Options().changed(given)
@@ -109,11 +111,15 @@ def _run(argv: list[str], options: Options) -> int:
         stop(failure + outcome.unreleased, terminal.WITHHELD)
     outcome.warn()
     report, failed = outcome.report, outcome.error
+    if options.profile and not isinstance(failed, MemoryLimitError):  # whose notes have the table
+        say(f"vacate: these lines took the most memory.\n{report.lines}")
     if isinstance(failed, StageCrashedError) and failed.signal:
         say(f"vacate: {failed}")
         return -failed.signal
     if failed and not isinstance(failed, CommandError):
-        stop(str(failed), TIMED_OUT if isinstance(failed, StageTimeoutError) else terminal.FAILED)
+        say(f"vacate: {failed}")
+        terminal.say_notes(failed)
+        raise SystemExit(TIMED_OUT if isinstance(failed, StageTimeoutError) else terminal.FAILED)
     if strays := report.killed_processes:
         say(f"vacate: ended what the command left running: {', '.join(f'{one.name} ({one.pid})' for one in strays)}")
     if isinstance(failed, CommandError):

@@ -42,10 +42,11 @@ def command(
     priority: Annotated[int | None, typer.Option(help="For every stage: a higher one goes first.")] = None,
     queue_timeout: Annotated[float | None, typer.Option(help="For every stage: seconds to wait for a GPU.")] = None,
     executor: Annotated[str, typer.Option(metavar="local|ray", help="Where the stages run.")] = "local",
+    profile: Annotated[bool, typer.Option("--profile", help="For every stage: show which lines take memory.")] = False,
 ) -> None:
     """Run the pipeline in FILE: a node, a list or dict of nodes, or a function that returns one."""
     given: dict[str, Any] = {"on_unreleased": on_unreleased, "release_timeout": release_timeout}
-    given |= {"priority": priority, "queue_timeout": queue_timeout}
+    given |= {"priority": priority, "queue_timeout": queue_timeout, "profile": profile or None}
     options = {name: value for name, value in given.items() if value is not None}
     try:
         Options().changed(options)

@@ -79,10 +79,12 @@ def watch(
             value = coordinator.run_graph(
                 graph, workspace, resume, max_workers, progress.show, keep_going, journals.append, executor
             ).value
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         say("vacate: interrupted")
+        terminal.say_notes(error)
         code = terminal.INTERRUPTED
     except SystemExit as signalled:
+        terminal.say_notes(signalled)
         code = int(signalled.code or 0)
     except Exception as error:
         _explain(error, users_file)
@@ -101,14 +103,15 @@ def _explain(error: Exception, users_file: str) -> None:
         say(str(cause))
     if isinstance(error, VacateError) or not cause:
         say(f"\n{type(error).__name__}: {error}")
-    for note in getattr(error, "__notes__", ()):
-        say(note)
+    terminal.say_notes(error)
 
 
 def summarise(ran: Ran) -> None:
     print()
     terminal.print_table(SUMMARY_HEADINGS, map(summary_of, ran.reports))
     print()
+    for report in (one for one in ran.reports if one.lines):
+        print(f"The lines that took memory in {plain(report.label or report.stage)}:\n{report.lines}\n")
     verdicts = {report.verdict for report in ran.reports} - {None}
     if verdicts == {Verdict.NO_GPU}:
         print("No GPU was used: every stage ran on the CPU, and no GPU memory was checked.")

@@ -50,11 +50,7 @@ def _show(status: dict[str, Any]) -> None:
         if gpu["problem"] and not status["problem"]:
             print(f"  {plain(gpu['problem'])}.")
         if gpu["leases"]:
-            rows = (
-                [*_request(one), format_size(one["use_bytes"]), ", ".join(filter(None, [one["state"], _progress(one)]))]
-                for one in gpu["leases"]
-            )
-            terminal.print_table((*_HEADINGS, "use", "state"), rows)
+            terminal.print_table((*_HEADINGS, "use", "state", "worker"), map(_holder, gpu["leases"]))
         print(*lines_on_others(gpu), "", sep="\n")
     if status["queue"] == []:
         print("Nobody is waiting.")
@@ -74,6 +70,11 @@ def _request(one: dict[str, Any]) -> list[str]:
     budget = format_size(one["budget_bytes"]) if one["budget_bytes"] else "whole GPU"
     owner = f"{one['user']} (pid {one['pid']})"
     return [one["id"][:8], one["stage"], owner, str(one["priority"]), format_seconds(one["seconds"]), budget]
+
+
+def _holder(one: dict[str, Any]) -> list[str]:
+    state = ", ".join(filter(None, [one["state"], _progress(one)]))
+    return [*_request(one), format_size(one["use_bytes"]), state, str(one["worker_pid"] or "-")]
 
 
 def _progress(lease: dict[str, Any]) -> str:

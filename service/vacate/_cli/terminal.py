@@ -16,6 +16,11 @@ def say(text: str) -> None:
     print(plain(text, one_line=False), file=sys.stderr, flush=True)
 
 
+def say_notes(error: BaseException) -> None:
+    for note in getattr(error, "__notes__", ()):
+        say(note)
+
+
 def stop(text: str, code: int = BAD_USAGE) -> NoReturn:
     say(f"vacate: {text}")
     raise SystemExit(code)

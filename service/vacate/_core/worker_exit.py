@@ -9,6 +9,7 @@ from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement, combine
 from vacate_stages.messages import Fallback, Sealed
 
+from .._lines import Lines
 from .._report import Report
 from .spec import Outgrown
 
@@ -60,6 +61,8 @@ def worst_of(endings: Sequence[WorkerExit], earlier: str = "") -> WorkerExit:
         gpu_peak_bytes=highest("gpu_peak_bytes"),
         host_peak_bytes=highest("host_peak_bytes"),
         killed_processes=tuple(stray for one in endings if not one.outgrown for stray in one.report.killed_processes),
+        lines=Lines.merged(line for one in reports for line in one.lines),
+        stack=next((one.stack for one in reversed(reports) if one.stack), None),
         calls=None if last.report.calls is None else sum(one.calls or 0 for one in reports),
     )
     baselines = [baseline for one in unreleased for baseline in one.baselines]

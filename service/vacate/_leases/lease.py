@@ -19,7 +19,7 @@ from .._store import upkeep
 from .._store.files import encodable
 from . import cancelling, policy
 from .eviction import EvictionFiles
-from .records import FORMAT, DeviceUse, GivesWay, LeaseRecord, MapProgress
+from .records import FORMAT, DeviceUse, GivesWay, LeaseRecord, MapProgress, WorkerId
 from .table import LeaseFile, Table, UnknownError
 
 _MPS_SERVER = "nvidia-cuda-mps"  # as much of its name as the kernel keeps
@@ -161,6 +161,10 @@ class Lease:
                 me.wanted[uuid] = self.budgets[uuid] = min(room, wanted)
                 self._file.write(me)
         return self.budgets[uuid] >= least
+
+    def note_worker(self, tree: Sequence[processes.Process]) -> None:
+        """The next `update` stores it."""
+        self.record.worker = WorkerId(tree[0].pid, tree[0].started) if tree else None
 
     def update(self, watches: Sequence[DeviceWatch], *, verifying: bool = False) -> None:
         """Tell the other processes what is ours, and leave them our baselines in case we are killed."""

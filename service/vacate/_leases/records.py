@@ -28,6 +28,11 @@ class MapProgress(msgspec.Struct, frozen=True):
     seconds_left: float | None
 
 
+class WorkerId(msgspec.Struct, frozen=True):
+    pid: int
+    started: int  # as /proc gives it, since the PID alone may be another process's by now, or in another container
+
+
 class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     format: Literal[3]
     stage: str
@@ -55,6 +60,7 @@ class LeaseRecord(msgspec.Struct, dict=True, eq=False):
     release_timeout: float | None = None
     priority: int = 0
     progress: MapProgress | None = None
+    worker: WorkerId | None = None
     stops_newcomers_until: float = 0.0  # its verdict is in doubt, and a stream of new stages could keep it so
 
     # Found by the reader, and not stored:

@@ -136,6 +136,7 @@ def _lease(lease: LeaseRecord, uuid: str, reading: Reading) -> dict[str, Any]:
         "state": state,
         "budget_bytes": lease.wanted[uuid],
         "use_bytes": use,
+        "worker_pid": lease.worker.pid if lease.worker and lease.alive and state != "verifying" else None,
         "nested": bool(lease.parent),
     }
 

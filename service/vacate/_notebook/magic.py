@@ -11,6 +11,7 @@ from typing import Any
 
 from IPython.core import magic, magic_arguments
 from IPython.core.error import UsageError
+from IPython.display import display
 
 from .._core import direct
 from .._core.spec import StageSpec
@@ -74,7 +75,10 @@ class _Cells:
         given = {name: namespace[name] for name in sorted(used - own) if name in namespace}
         sent = cell.Cell(source, number, wanted, shell.colors, shell.compile.flags, _outline(tree, namespace))
         spec = StageSpec(cell.run, options.name or f"cell {number}", options, code=(text,))
-        ran: cell.Ran = direct.call(spec, (sent,), given).result().value
+        result = direct.call(spec, (sent,), given).result()
+        ran: cell.Ran = result.value
+        if options.profile:
+            display(result.report.lines)  # type: ignore[no-untyped-call]
         changed = {id(given[name]): one for name, one in ran.values.items() if name not in wanted}
         namespace.update({name: changed[id(one)] for name, one in namespace.items() if id(one) in changed} | ran.values)
         # In any other cell they would have been replaced, so an earlier value must not pass for the new one.
@@ -116,7 +120,8 @@ def _parsed(line: str) -> tuple[list[str], Options]:
     parser = magic_arguments.MagicArgumentParser("%%vacate")  # type: ignore[no-untyped-call]
     parser.add_argument("names", nargs="*")
     parser.add_argument("--env", action="append")
-    parser.add_argument("--require-gpu", action="store_true")
+    for flag in ("--require-gpu", "--profile"):
+        parser.add_argument(flag, action="store_true")
     for option, kind in _FLAGS.items():
         parser.add_argument(f"--{option.replace('_', '-')}", type=kind)
     try:

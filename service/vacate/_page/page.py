@@ -9,7 +9,7 @@ from pathlib import Path
 from vacate_monitors.units import format_size
 
 from .. import _budget_advice
-from .._report import SUMMARY_HEADINGS, Status, summary_of
+from .._report import SUMMARY_HEADINGS, Status, profile_as_html, summary_of
 from .._store import logs, summaries
 from .._store.journal import Entry
 from .._text import escaped, html_table, shortened
@@ -34,10 +34,12 @@ td:first-child, td:last-child {{ white-space: pre-wrap; overflow-wrap: anywhere;
 <p>{headline}</p>
 <h2>Memory over time</h2>
 {timeline}
+{profiles}
 <h2>Graph</h2>
 {graph}
 <h2>Verdicts</h2>
 <div class="wide">{table}</div>
+{stacks}
 {last_lines}
 {advice}
 <p>A suggested gpu_memory is the peak, plus 10% and 512 MiB for each process, rounded up.
@@ -56,12 +58,21 @@ def render(run: str, entries: Sequence[Entry], damaged: int, log_paths: Mapping[
         run=escaped(run),
         headline=_headline(entries, damaged),
         timeline=timeline.draw(timed) if timed else "<p>No stage ran: each was reused, skipped or refused.</p>",
+        profiles="".join(profile_as_html(entry.report) for entry in entries),
+        stacks="".join(map(_stack, entries)),
         graph=graph.draw(entries),
         table=html_table([*SUMMARY_HEADINGS, "suggested gpu_memory", "evidence"], rows),
         advice="".join(f"<p>{escaped(sentence)}</p>" for sentence in _budget_advice.on_budgets(entries)),
         last_lines="".join(_last_lines(entry, log_paths) for entry in entries if entry.report.status is Status.FAILED),
         transforms="".join(map(_transform_summary, entries)),
     )
+
+
+def _stack(entry: Entry) -> str:
+    report = entry.report
+    heading = f"<h2>Where {escaped(report.label or report.stage)} was when it was ended</h2>"
+    note = "<p>The innermost call comes first.</p>"
+    return f'{heading}{note}<pre class="wide">{escaped(report.stack)}</pre>' if report.stack else ""
 
 
 def _last_lines(entry: Entry, log_paths: Mapping[str, Path]) -> str:

@@ -18,12 +18,13 @@ from vacate_monitors.units import GiB
 
 from .._report import Status
 from .._store.journal import Entry
+from .._text import plain, shortened
 from . import drawing
 from .drawing import AMBER, BLUE, GREEN, GREY, MANY, RED
 
 _PHASES = {"queued": "#e3e8ed", "start": GREY, "run": BLUE, "teardown": "#6b4fa0", "release": AMBER}
 _MOST_POINTS = 1500
-_MOST_NAMED = 24
+_MOST_NAMED, _MOST_LINES = 24, 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def draw(entries: Sequence[Entry]) -> str:
         _draw_memory(
             host, _summed(spans), [(span, span.timeline["host"]) for span in spans], clock, "Host, stages' own"
         )
+        for span in spans if len(spans) <= _MOST_NAMED else ():
+            own = [axes for uuid, axes in zip(uuids, gpus, strict=True) if uuid in span.timeline["gpus"]]
+            for rank, line in enumerate(span.timeline.get("lines", ())[:_MOST_LINES]):
+                _mark_line(own[0] if own and line["gpu_bytes"] else host, line["place"], clock(line["time"]), rank)
         host.set_xlabel(unit_name)
         keys: list[Any] = [Patch(color=colour, label=phase) for phase, colour in _PHASES.items()]
         keys += [
@@ -129,6 +134,13 @@ def _draw_gpu(axes: Axes, users: Sequence[tuple[_Span, dict[str, Any]]], clock: 
     if device["capacity"]:
         axes.axhline(device["capacity"] / GiB, color=GREY, linewidth=0.8)
         axes.set_ylim(0, 1.05 * device["capacity"] / GiB)
+
+
+def _mark_line(axes: Axes, place: str, at: float, rank: int) -> None:
+    """At the moment when a profiled line held the most."""
+    axes.axvline(at, color=GREY, linewidth=0.8)
+    where = axes.get_xaxis_transform()
+    axes.text(at, 0.88 - 0.14 * rank, f" {shortened(plain(place), 40)}", transform=where, fontsize=8, in_layout=False)
 
 
 def _summed(spans: Sequence[_Span]) -> list[Point]:

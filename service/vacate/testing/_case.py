@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -19,6 +19,7 @@ from .._core.context import RunContext
 from .._errors import MemoryLimitError, MemoryNotReleasedError
 from .._leases import devices, history
 from .._leases.lease import capacity
+from .._lines import Lines
 from .._options import Options, Size
 from .._report import Report
 from . import _baseline, _meters
@@ -37,6 +38,10 @@ def gpu_peaks(reports: Iterable[Report]) -> list[int | None]:
     return [report.gpu_peak_bytes for report in reports if report.verdict not in (None, Verdict.NO_GPU)]
 
 
+def describe_lines(lines: Lines) -> str:
+    return f"In another run, these lines took the most memory.\n{lines}"
+
+
 class Case:
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
@@ -46,12 +51,15 @@ class Case:
         except (TypeError, ValueError) as error:
             raise pytest.fail.Exception(f"vacate: {error}.", pytrace=False) from None
         self.measured: list[Report] = []  # of the stages that ran through the fixture
+        self.to_profile: list[Callable[[], Lines]] = []  # each runs one of those again
+        self._is_too_high = False
         self.row: dict[str, Any] | None = None
         self._stages: list[Report] = []
         self._problems: list[str] = []
         self._notes: list[str] = []
         self._context = RunContext()
         self._choice = devices.choose(self._context.driver, "the test", Options(on_unreleased="warn"), os.environ)
+        self.devices = [one.memory_id for one in self._choice.devices]
         limit = self.settings.gpu_limit
         self.gpu_limit = min((limit.of(capacity(one)) for one in self._choice.devices), default=None) if limit else None
 
@@ -64,12 +72,15 @@ class Case:
             _meters.settle()
         with self._queued(watched):
             gpus = [_meters.GpuMeter(self._context.driver, device) for device in watched]
+            pools = _meters.PoolMeter()
             try:
-                with self._hearing_of_stages(), _meters.measuring(gpus) as host:
+                with self._hearing_of_stages(), _meters.measuring(gpus, pools) as host:
                     yield
             except BaseException as error:
                 failure = error
-            self._judge(gpus, host.peak, failure)
+            self._judge(gpus, pools, host.peak, failure)
+            if self._is_too_high and (failure is None or isinstance(failure, MemoryLimitError)):
+                self._problems.append(self._largest_lines())
         if self._problems and (failure is None or isinstance(failure, MemoryLimitError | MemoryNotReleasedError)):
             raise pytest.fail.Exception("\n".join(self._problems), pytrace=False) from None
         if failure:
@@ -101,8 +112,19 @@ class Case:
         name = self._item.name.partition("[")[0]
         return reservation.holding(name, options, watched, self._context, needs_free_room=False)
 
-    def _judge(self, gpus: Sequence[_meters.GpuMeter], body_host: int | None, failure: BaseException | None) -> None:
-        peaks = [*(gpu.peak() for gpu in gpus), *gpu_peaks(self._stages)]
+    def _largest_lines(self) -> str:
+        if not self.measured:
+            return "To see which lines take the memory, run that code through the vacate_memory fixture."
+        return describe_lines(Lines.merged(line for again in self.to_profile for line in again()))
+
+    def _judge(
+        self,
+        gpus: Sequence[_meters.GpuMeter],
+        pools: _meters.PoolMeter,
+        body_host: int | None,
+        failure: BaseException | None,
+    ) -> None:
+        peaks = [*(gpu.peak() for gpu in gpus), *[pools.peak] * bool(gpus), *gpu_peaks(self._stages)]
         gpu_peak = highest(peaks)
         host_peak = highest([body_host, *filter(None, (report.host_peak_bytes for report in self._stages))])
         if self._choice.absence:
@@ -112,7 +134,7 @@ class Case:
         if limit := self.settings.host_limit:
             self._check_limit("Host", limit.of(psutil.virtual_memory().total), host_peak, "/proc cannot be read")
         if self.settings.no_leak and not self._choice.absence:
-            self._check_leaks(gpus if failure is None else ())
+            self._check_leaks(gpus if failure is None else (), pools)
         baseline = self._check_baseline() if self.measured and failure is None else {"machine": None}
         self.row = {
             "test": self._name(),
@@ -145,12 +167,13 @@ class Case:
                 f"{kind} memory limit {format_size(limit)}: the peak is unknown, since {why_unknown}."
             )
         elif peak > limit:
+            self._is_too_high = True
             self._problems.append(
                 f"{kind} memory limit {format_size(limit)} exceeded: the peak was {format_size(peak)}, "
                 f"{format_size(peak - limit)} over."
             )
 
-    def _check_leaks(self, gpus: Sequence[_meters.GpuMeter]) -> None:
+    def _check_leaks(self, gpus: Sequence[_meters.GpuMeter], pools: _meters.PoolMeter) -> None:
         unreleased = [report for report in self._stages if report.verdict in (Verdict.HELD, Verdict.UNVERIFIED)]
         for report in unreleased:
             self._problems.append(
@@ -160,6 +183,7 @@ class Case:
             self._problems.append(f"GPU memory leak check: nothing is known, since {self._choice.problem}.")
         if gpus:
             _meters.settle()
+        problems = len(self._problems)
         for gpu in () if unreleased else gpus:
             if (leak := gpu.leak()) is None:
                 self._problems.append(f"GPU memory leak check: what is left is unknown, since {gpu.problem}.")
@@ -168,6 +192,10 @@ class Case:
                     f"GPU memory leak: the test left {format_size(leak)} more on {gpu.device.label} than it found. "
                     "Free it, or run that code through the vacate_memory fixture."
                 )
+        if gpus and len(self._problems) == problems and (left := pools.look()) > TOLERANCE:
+            self._problems.append(
+                f"GPU memory leak: the test left {format_size(left)} more in a framework's pool than it found. Free it."
+            )
 
     def _check_baseline(self) -> dict[str, Any]:
         used = {uuid for report in self.measured for uuid in report.devices}
@@ -197,6 +225,7 @@ class Case:
 
     def _compare(self, kind: str, old: int, now: int | None) -> None:
         if now is None or now > self.settings.allowed(old):
+            self._is_too_high |= now is not None
             self._problems.append(
                 f"{kind} memory baseline {format_size(old)} exceeded: the peak was {format_size(now)}, and the "
                 f"tolerance allows {format_size(self.settings.allowed(old))}. To accept it, run "

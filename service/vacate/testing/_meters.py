@@ -16,6 +16,7 @@ from vacate_monitors.samples import TOLERANCE, total
 from vacate_monitors.verdict import Judgement, Verdict
 from vacate_stages import frameworks
 from vacate_stages.frameworks import cuda
+from vacate_stages.frameworks.base import PoolUse
 from vacate_stages.probe import Probe, take_memory
 from vacate_stages.process import launcher
 
@@ -49,6 +50,25 @@ def settle() -> None:
     gc.collect()
     for framework in frameworks.in_use() if cuda.initialised() else ():
         framework.release_cache()
+
+
+class PoolMeter:
+    """Reads the frameworks' own books, since the driver shows nothing of a test that fits in an earlier test's pool."""
+
+    def __init__(self) -> None:
+        for framework in frameworks.in_use() if cuda.initialised() else ():
+            framework.forget_peaks()
+        self._first = frameworks.pool_uses()
+        self.peak = 0
+
+    def look(self) -> int:
+        """Gives the most that any pool holds now beyond what it held at the start."""
+        rises = [0]
+        for pool, use in frameworks.pool_uses().items():
+            first = self._first.get(pool, PoolUse(0))
+            rises.append(use.now - first.now)
+            self.peak = max(self.peak, rises[-1], use.peak - first.now if use.peak > first.peak else 0)
+        return max(rises)
 
 
 class GpuMeter:
@@ -135,7 +155,7 @@ class GpuMeter:
 
 
 @contextlib.contextmanager
-def measuring(gpus: Sequence[GpuMeter]) -> Iterator[HostWatch]:
+def measuring(gpus: Sequence[GpuMeter], pools: PoolMeter) -> Iterator[HostWatch]:
     with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
         file.write("5")  # resets the high-water mark, so that a spike between two samples shows
     host, done = HostWatch(os.getpid(), None), threading.Event()
@@ -146,6 +166,8 @@ def measuring(gpus: Sequence[GpuMeter]) -> Iterator[HostWatch]:
         host.sample(tree)
         for gpu in gpus:
             gpu.look(tree)
+        if gpus:
+            pools.look()
 
     def keep_looking() -> None:
         cost = 0.0

@@ -3,10 +3,11 @@
 Every Python that a stage starts imports this module, so it lists only the GPU frameworks. `known` has the rest.
 """
 
+import contextlib
 import sys
 
-from . import cupy, jax, onnxruntime, rmm, tensorflow, torch
-from .base import Framework
+from . import cuda, cupy, jax, onnxruntime, rmm, tensorflow, torch
+from .base import Framework, PoolUse
 
 FRAMEWORKS: tuple[Framework, ...] = (
     tensorflow.TensorFlow(),
@@ -20,6 +21,15 @@ FRAMEWORKS: tuple[Framework, ...] = (
 
 def in_use() -> list[Framework]:
     return [framework for framework in FRAMEWORKS if sys.modules.get(framework.name)]  # None blocks an import
+
+
+def pool_uses() -> dict[tuple[str, int], PoolUse]:
+    """By framework and device."""
+    found: dict[tuple[str, int], PoolUse] = {}
+    for framework in in_use() if cuda.initialised() else ():
+        with contextlib.suppress(AttributeError):  # another thread is still importing it
+            found |= {(framework.name, device): use for device, use in enumerate(framework.pool_uses())}
+    return found
 
 
 def out_of_memory_in(error: BaseException) -> Framework | None:

@@ -46,6 +46,13 @@ class GeneratorKind(NamedTuple):
     next_number: Callable[[Any], object] | None = None  # a quicker way than its state to tell whether it has moved
 
 
+class PoolUse(NamedTuple):
+    """How much of a framework's pool on one device holds live data, by its own books."""
+
+    now: int
+    peak: int = 0
+
+
 class Library:
     """Methods that take a `module` are called only once the user's program has imported it."""
 
@@ -159,6 +166,13 @@ class Framework(Library):
 
     def release_cache(self) -> None:
         """Give back memory that its allocator keeps for reuse. It must not initialise CUDA."""
+
+    def pool_uses(self) -> list[PoolUse]:
+        """For each of its devices. It must not start the framework."""
+        return []
+
+    def forget_peaks(self) -> None:
+        """Make those peaks start again from what is in use now, if it keeps a pool that cannot be emptied."""
 
     def writer_types(self) -> list[type]:
         """Its file objects that lose data unless they are closed."""

@@ -5,7 +5,8 @@ from collections.abc import Collection, MutableMapping, Sequence
 from typing import Any
 
 from ..limits.caps import Cap
-from .base import Framework
+from . import cuda
+from .base import Framework, PoolUse
 
 
 class CuPy(Framework):
@@ -21,6 +22,9 @@ class CuPy(Framework):
 
     def release_cache(self) -> None:
         sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+
+    def pool_uses(self) -> list[PoolUse]:
+        return [PoolUse(sys.modules["cupy"].get_default_memory_pool().used_bytes())] if cuda.active_contexts() else []
 
     def to_host(self, value: Any) -> Any:
         return value.get() if isinstance(value, sys.modules["cupy"].ndarray) else NotImplemented

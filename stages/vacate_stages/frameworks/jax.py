@@ -8,7 +8,7 @@ from collections.abc import Collection, MutableMapping, Sequence
 from typing import Any
 
 from ..limits.caps import CAPS, Cap, measured, preallocates
-from .base import Framework
+from .base import Framework, PoolUse
 
 _FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 # JAX keeps no record of its defaults. Its choice of platform is left out, since a caller may only be avoiding the GPU.
@@ -75,6 +75,11 @@ class Jax(Framework):
 
     def started(self) -> bool:
         return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+    def pool_uses(self) -> list[PoolUse]:
+        backend = sys.modules["jax"]._src.xla_bridge._backends.get("cuda")
+        books = (device.memory_stats() or {} for device in (backend.local_devices() if backend else ()))
+        return [PoolUse(one.get("bytes_in_use", 0), one.get("peak_bytes_in_use", 0)) for one in books]
 
     def to_host(self, value: Any) -> Any:
         jax = sys.modules["jax"]

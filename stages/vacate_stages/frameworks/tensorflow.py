@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from ..limits.caps import CAPS, Cap, for_ordinal, measured, preallocates
-from .base import Framework, GeneratorKind, RefusedError, Setting, by_functions
+from .base import Framework, GeneratorKind, PoolUse, RefusedError, Setting, by_functions
 
 _CONTEXT = "tensorflow.python.eager.context"
 _OUT_OF_MEMORY = re.compile(
@@ -147,6 +147,19 @@ class TensorFlow(Framework):
     def started(self) -> bool:
         context = getattr(sys.modules.get(_CONTEXT), "_context", None)
         return getattr(context, "_context_handle", None) is not None
+
+    def pool_uses(self) -> list[PoolUse]:
+        books = map(sys.modules["tensorflow"].config.experimental.get_memory_info, self._gpus())
+        return [PoolUse(one["current"], one["peak"]) for one in books]
+
+    def forget_peaks(self) -> None:
+        for name in self._gpus():
+            sys.modules["tensorflow"].config.experimental.reset_memory_stats(name)
+
+    def _gpus(self) -> list[str]:
+        """Their short names, such as GPU:0."""
+        found = sys.modules["tensorflow"].config.list_logical_devices("GPU") if self.started() else ()
+        return [device.name.removeprefix("/device:") for device in found]
 
     def writer_types(self) -> list[type]:
         places = {"tensorflow.python.lib.io.tf_record": "TFRecordWriter", "tensorflow.python.lib.io.file_io": "FileIO"}

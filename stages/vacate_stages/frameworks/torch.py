@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..limits.caps import for_ordinal
-from .base import Framework, GeneratorKind, Setting, by_attribute, by_functions
+from .base import Framework, GeneratorKind, PoolUse, Setting, by_attribute, by_functions
 
 _POLL_SECONDS = 0.01
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -240,6 +240,10 @@ class Torch(Framework):
 
     def release_cache(self) -> None:
         sys.modules["torch"].cuda.empty_cache()
+
+    def pool_uses(self) -> list[PoolUse]:
+        cuda = sys.modules["torch"].cuda
+        return [PoolUse(cuda.memory_allocated(one)) for one in range(cuda.is_initialized() and cuda.device_count())]
 
     def to_host(self, value: Any) -> Any:
         torch = sys.modules["torch"]

@@ -10,9 +10,9 @@ from . import caps, confinement, hook, oom_detection
 from .caps import CAPS, CONTEXT_PROBE, DEVICES, Cap
 
 LEASE = "VACATE_LEASE"
-PER_STAGE = frozenset(
-    {"CUDA_VISIBLE_DEVICES", DEVICES, CAPS, CONTEXT_PROBE, LEASE, oom_detection.NOTE_FILE, oom_detection.LEARNED}
-)
+PROFILE = "VACATE_PROFILE"  # with profile=True: the file for the notes, and the UUIDs of the stage's devices
+_NOT_INHERITED = DEVICES, CAPS, CONTEXT_PROBE, PROFILE, oom_detection.NOTE_FILE, oom_detection.LEARNED
+PER_STAGE = frozenset({"CUDA_VISIBLE_DEVICES", LEASE, *_NOT_INHERITED})
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
@@ -49,8 +49,7 @@ def for_template(base: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without_ours(base: Mapping[str, str]) -> dict[str, str]:
-    ours = DEVICES, CAPS, CONTEXT_PROBE, oom_detection.NOTE_FILE, oom_detection.LEARNED
-    env = {name: value for name, value in base.items() if name not in ours}
+    env = {name: value for name, value in base.items() if name not in _NOT_INHERITED}
     if "PYTHONPATH" in env:
         env["PYTHONPATH"] = os.pathsep.join(entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != _SITE)
     return env

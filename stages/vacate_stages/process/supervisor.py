@@ -12,6 +12,7 @@ from pathlib import Path
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
 
+from ..locating import stacks
 from ..messages import Begin, Deadline, Ended, Ready, Signal, Stop
 from . import reaper, worker
 from .channel import Channel
@@ -61,13 +62,15 @@ def _serve_one(channel: Channel, children: reaper.Reaper, scratch: list[str]) ->
             timed_out = True
             break
     began = time.monotonic()
+    is_cut_short = begin and wanted and pid not in children.exits
+    dumps = stacks.collect(processes.descendants(os.getpid()), reaper.send) if is_cut_short else ()
     strays = tuple(process for process in children.end_all() if process.pid != pid)
     if begin and begin.ended:
         with contextlib.suppress(OSError):
             Path(begin.ended).touch()
     for descriptor in kept:
         descriptor.close()
-    ended = Ended(children.exits.get(pid), strays, began, timed_out)
+    ended = Ended(children.exits.get(pid), strays, began, timed_out, dumps=dumps)
     children.exits.clear()
     return channel.send(ended) and wanted
 

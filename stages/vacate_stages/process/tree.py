@@ -211,11 +211,11 @@ class ProcessTree:
         elif isinstance(message, Log):
             self._setup.before_relaying()
             logs.deliver(message)
-            self._note(logs.text_of(message))
+            self.note(logs.text_of(message))
         elif isinstance(message, Warned):
             self._setup.before_relaying()
             warning_relay.deliver(message)
-            self._note(f"{message.filename}:{message.line}: {message.categories[0][1]}: {message.text}")
+            self.note(f"{message.filename}:{message.line}: {message.categories[0][1]}: {message.text}")
         elif isinstance(message, Covered):
             coverage_relay.deliver(message)
         elif isinstance(message, Importing):
@@ -247,7 +247,8 @@ class ProcessTree:
             elif self.ended or self._setup.on_growth():
                 self.let_go_on()
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """Add it to the log, if one is kept."""
         if self._listener:
             self._listener.note(text, self._items[0] if self._items else None)
 

@@ -22,6 +22,7 @@ from typing import NoReturn
 from .. import frameworks, users_code
 from ..frameworks import cuda
 from ..limits import environment
+from ..locating import line_profile, stack_dumps
 from ..messages import (
     LEAVING_FILE,
     OUTPUT_VARIABLE,
@@ -98,6 +99,7 @@ def serve(channel: Channel, supervisor: int) -> None:
         return
     os.setpgid(0, 0)  # so that a stage's `kill 0` stays among its own
     _reseed()
+    stack_dumps.install()
     inherited, preloaded = dict(os.environ), libraries.imported()
     _touch_pages_while_idle(channel)
     start, fds = channel.receive()
@@ -141,6 +143,7 @@ class _Worker:
     def serve(self, preloaded: frozenset[str]) -> None:
         last: Done | None = None
         invited, answered = True, 0
+        run = self._profile if environment.PROFILE in self._start.env else self._run
         while last is None:
             # The job that loads it and the first call are always served, or it might never get anything done.
             if self._idling and answered > 1 and not (invited := self._idling.wait_for_job(self.channel)):
@@ -150,7 +153,7 @@ class _Worker:
             began = time.monotonic()
             if job.warning_filters is not None:
                 self._warnings.apply(job.warning_filters)
-            done = Done(self._unusable or self._run(job), generators=self._jobs.generator_states)
+            done = Done(self._unusable or run(job), generators=self._jobs.generator_states)
             if self.must_leave or self._must_end_after(job, done):
                 last = done
             else:
@@ -167,6 +170,13 @@ class _Worker:
         contexts = tuple(map(cuda.uuid_of, cuda.active_contexts())) if loaded else ()
         drawn = frozenset(self._jobs.borrower.drawn)
         self.leave(Leaving(last, failure, loaded, contexts, used, waits=invited, drawn=drawn))
+
+    def _profile(self, job: Job) -> Sealed | Failure:
+        line_profile.start()
+        try:
+            return self._run(job)
+        finally:
+            line_profile.stop()
 
     def _run(self, job: Job) -> Sealed | Failure:
         if not job.watching:

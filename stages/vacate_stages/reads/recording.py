@@ -21,7 +21,7 @@ from .notes import Notes
 VARIABLE = "VACATE_READS"
 
 _RUNS_THE_STAGES_CODE = re.compile(r"multiprocessing|loky|vacate_stages|apache_beam")
-_OUR_THREADS = ("vacate-monitor", "vacate-upkeep")  # they only watch a nested stage, or keep its lease alive
+_OUR_THREADS = ("vacate-monitor", "vacate-profile", "vacate-upkeep")  # they only watch, or keep a lease alive
 _ASKING_IF_THERE = frozenset({"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "islink", "is_symlink"})
 _LISTING_FOR_OTHERS = frozenset({"glob", "iglob", "_iglob", "rglob", "rmtree"})  # each has an event of its own
 # A library hands a path to these on its way to opening it. Others, such as `join`, get mere parts of paths.

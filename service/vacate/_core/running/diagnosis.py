@@ -17,6 +17,7 @@ from ..._errors import (
     VacateError,
     remedy_for,
 )
+from ..._report import Report
 from ..._text import plain
 from ..spec import StageSpec
 from .budgets import Breach
@@ -33,6 +34,20 @@ _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGBUS: "A mapped file may have been truncated, or /dev/shm may be full",
 }
 _ERRORS = {"exited": StageCrashedError, "no_room": MemoryLimitError, "transport": StageError}
+
+
+def where_it_was(who: str, stack: str) -> str:
+    return f"vacate: {who} was here when it was ended, with the innermost call first.\n{stack}"
+
+
+def add_whereabouts(error: BaseException, spec: StageSpec, report: Report) -> None:
+    """Add notes on where the stage was, and on what took its memory."""
+    if report.stack:
+        exceptions.add_note(error, where_it_was(spec.who, report.stack))
+    if isinstance(error, MemoryLimitError) and error.report is None:  # or else it is a nested stage's
+        advice = "profile=True (--profile) shows which lines take the memory."
+        text = f"these lines took the most memory.\n{report.lines}" if spec.options.profile else advice
+        exceptions.add_note(error, f"vacate: {text}")
 
 
 def of_death(spec: StageSpec, ended: Ended) -> BaseException:

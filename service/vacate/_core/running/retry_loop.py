@@ -114,6 +114,8 @@ class RetryLoop:
         if worker is None:
             return None
         self.exits.append(ended := worker.close())
+        if ended.error:
+            diagnosis.add_whereabouts(self.context.cancel.interruption or ended.error, self.spec, ended.report)
         if all(one.judgement.clear for one in self.exits) and not ended.while_idle:
             self.context.emit(EventKind.VERIFIED, ended.report.evidence)
         return ended

@@ -18,6 +18,7 @@ from vacate_monitors.units import format_size
 from vacate_monitors.verdict import Judgement, Verdict, combine
 from vacate_monitors.watch import DeviceWatch, UnreadableError
 from vacate_stages.limits import oom_detection
+from vacate_stages.locating import stacks
 from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm, KilledProcess, Sealed
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
@@ -26,6 +27,7 @@ from ..._errors import MemoryLimitError, StageCancelledError, StageCrashedError
 from ..._events import EventKind, Notice
 from ..._leases import devices
 from ..._leases.books import BookFiles
+from ..._lines import Lines
 from ..._report import Report, Seconds, Status
 from ..._store import publishing
 from ..._store.files import encodable
@@ -39,6 +41,7 @@ from ..verification import Verification, await_release, tell_others, with_holder
 from ..worker_exit import WorkerExit
 from . import diagnosis, preloads, user_warnings
 from .monitor import Monitor
+from .profile import Profile
 from .watchdog import Watchdog, host_budget
 from .worker_counts import WorkerCounts
 
@@ -87,6 +90,8 @@ class WorkerRun:
         counts = WorkerCounts(tree, place, self._sampler)
         self._watchdog = Watchdog(tree, place, self._sampler, counts, context.cancel)
         self._monitor = Monitor(tree, self._sampler, counts, self._watchdog)
+        self._profile = Profile() if spec.options.profile else None
+        self._stack: str | None = None
         self._left_running: list[KilledProcess] = []  # when the worker had run its last job
         self._warnings = user_warnings.callers_own_memory(place, watches)
         self._error: BaseException | None = None
@@ -139,11 +144,13 @@ class WorkerRun:
         eviction = lease.eviction if lease else None
         idle = spec.options.keep_warm if spec.service.gives_way == "when_idle" else None
         if lease:
+            lease.note_worker(self._family.alive)
             lease.update(self._sampler.gpus)
+        profiling = self._profile.variables(one.memory_id for one in self._place.devices) if self._profile else {}
         setup = Setup(
             folder=first.folder,
             temporary=first.temporary,
-            env=self._place.environment(spec, env),
+            env=self._place.environment(spec, env) | profiling,
             preload=spec.options.preload or (),
             keep_open=[*(lease.descriptors() if lease else ()), *first.keep_open],
             descriptors=spec.descriptors,
@@ -247,6 +254,8 @@ class WorkerRun:
         """For a call that was answered early. It `began` before this worker, if it had to wait for that."""
         phases = self._phases.seconds if self._calls == 1 else {"queued": 0.0, "start": 0.0}
         seconds = Seconds(**phases, run=max(0.0, time.monotonic() - began - sum(phases.values())))
+        if self._profile:
+            self._profile.read_on()
         return self._report(_STILL_WARM, seconds, output_dir)
 
     def _usage(self) -> str:
@@ -272,6 +281,7 @@ class WorkerRun:
         finally:
             self._place.release(verified=decided)
         timeline = self._watchdog.timeline(self._phases.began)
+        timeline |= {"lines": self._profile.for_timeline()} if self._profile else {}
         warnings = self._warnings + user_warnings.escapes(self._spec, self._sampler.others.used)
         warnings += user_warnings.unenforced_budget(self._spec, self._watchdog.budgets.unenforced(self._sampler.gpus))
         last_job = self._tree.leaving and self._tree.leaving.last_job
@@ -339,13 +349,22 @@ class WorkerRun:
                     tree.let_go_on()
                     self._monitor.see_it_leave()
                 tree.wait_until_dead(politely=True)
-        for step in (tree.wait_until_dead, self._monitor.stop, self._watchdog.review_gpu_budgets, tree.close):
+        review = self._watchdog.review_gpu_budgets
+        for step in (tree.wait_until_dead, self._monitor.stop, review, self._note_where, tree.close):
             with self._noting_errors():
                 step()
         self._phases.end("run", tree.ended.teardown_began if tree.ended else None)
         self._phases.end("teardown")
         if tree.leaving:
             preloads.learn(self._spec, tree.leaving.libraries)
+
+    def _note_where(self) -> None:
+        if self._profile:
+            self._profile.close()
+        tree = self._tree
+        if tree.ended and tree.ended.dumps and (text := stacks.describe(tree.ended.dumps, tree.pids.worker)):
+            self._stack = text
+            tree.note(diagnosis.where_it_was(self._spec.who, text))
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -418,6 +437,8 @@ class WorkerRun:
             calls=None if self._spec.service.has_one_job else self._calls,
             gpu_budget_bytes=min(self._place.budgets.values(), default=None),
             gpu_budget_auto=self._spec.options.learns_budget,
+            lines=self._profile.lines if self._profile else Lines(),
+            stack=self._stack,
             gpu_budgets_outgrown=(*(one.budget for one in self._spec.outgrown), *watchdog.outgrown),
         )
 

@@ -14,6 +14,7 @@ import tensorflow_transform.beam as tft_beam
 from tensorflow_transform.tf_metadata import metadata_io
 from tfx_bsl.tfxio import tensor_adapter, tensor_representation_util
 
+from vacate_stages.locating.line_profile import phase
 from vacate_stages.process import worker
 
 from ..._events import log
@@ -51,7 +52,8 @@ class _Job:
         self._batch_size = int(os.environ.get(_BATCH_SIZE_VARIABLE, request.batch_size))
         self._runner = Runner(request.beam_args, request.workers)
         self._rows_read, self._told = 0, time.monotonic()
-        self._reading = Reader(request, self._scratch, _tell, self._count)
+        with phase("reading"):
+            self._reading = Reader(request, self._scratch, _tell, self._count)
 
     def run(self) -> Transformed:
         request = self._request
@@ -59,8 +61,13 @@ class _Job:
             steps.keep_batches_on_disk(str(self._scratch / "batches"))
         if request.existing:
             shutil.copytree(request.existing, self._transform_dir)
-        summary = self._analyse(request.preprocessing_fn) if request.preprocessing_fn else None
-        output = tft.TFTransformOutput(str(self._transform_dir))
+        with phase("analysing"):
+            summary = self._analyse(request.preprocessing_fn) if request.preprocessing_fn else None
+        with phase("transforming"):
+            return self._transform(summary)
+
+    def _transform(self, summary: summaries.Summary | None) -> Transformed:
+        request, output = self._request, tft.TFTransformOutput(str(self._transform_dir))
         try:
             self._pass("transformed", request.split_names, lambda pipeline, tally: self._apply(pipeline, tally, output))
         except Exception as error:

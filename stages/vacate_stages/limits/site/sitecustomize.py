@@ -18,6 +18,9 @@ def _start() -> None:
             assert spec and spec.loader
             sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             importlib.import_module(f"{spec.name}.limits.environment").install()
+            importlib.import_module(f"{spec.name}.locating.stack_dumps").install()
+            if "VACATE_PROFILE" in os.environ and importlib.util.find_spec("vacate_stages"):  # it needs our libraries
+                importlib.import_module("vacate_stages.locating.line_profile").start()
             if "VACATE_READS" in os.environ:
                 importlib.import_module(f"{spec.name}.reads.recording").install_in_child()
     finally:

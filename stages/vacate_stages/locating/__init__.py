@@ -1,0 +1,1 @@
+"""Say where a stage is in its code, and which lines take its memory."""
