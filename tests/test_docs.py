@@ -87,7 +87,7 @@ def test_a_pages_code_and_commands_run(page, tmp_path):
 
 
 def test_every_example_is_of_a_kind_that_is_run():
-    assert sorted(kind for kind in re.findall(r"(?m)^ *```(\w+)", MANUAL) if kind not in ("python", "sh")) == [
+    assert sorted(kind for kind in re.findall(r"(?m)^ *```(\w+)", MANUAL) if kind not in ("python", "sh", "text")) == [
         "ipython",
         "make",
     ]

@@ -18,7 +18,7 @@ from support import cli, forever, in_background, kill, wait_for, write
 
 
 def hold_the_gil():
-    re.match("(a+)+b", "a" * 100)
+    sum(range(10**18))  # which also never looks for signals
 
 
 def wait_for_a_batch():
@@ -39,10 +39,10 @@ def test_a_timeout_names_the_line_that_holds_the_gil_and_that_of_each_thread():
     stack = caught.value.report.stack
     assert stack in notes_of(caught.value)
     assert re.findall(r"(?m)^In (.*):|, in (\w+)$", stack) == [
-        *[("the worker", ""), ("", "hold_the_gil"), ("", "train"), ("", "match")],
+        *[("the worker", ""), ("", "hold_the_gil"), ("", "train")],
         *[("thread 2 of the worker", ""), ("", "wait_for_a_batch"), ("", "wait"), ("", "get")],
     ]
-    assert '    re.match("(a+)+b", "a" * 100)\n' in stack
+    assert "    sum(range(10**18))" in stack
 
 
 def test_stack_shows_ranks_and_forks_and_leaves_them_running_and_cancel_shows_them_too(gpu, gate):
@@ -73,6 +73,28 @@ def test_stack_shows_ranks_and_forks_and_leaves_them_running_and_cancel_shows_th
     cli("cancel", lease["id"])
     assert isinstance(error := running.exception(), vacate.StageCancelledError) and "in all_reduce" in notes_of(error)
     assert "no running or waiting stages" in cli("stack", lease["id"]).stderr
+
+
+def test_beside_a_main_thread_that_waits_in_c_a_busy_thread_is_not_read_and_the_stage_runs_on(gpu, gate):
+    def keep_busy():
+        while not os.path.exists("stop"):
+            pass
+
+    def train():
+        threading.Thread(target=keep_busy).start()
+        os.mkfifo("pipe")
+        signal.siginterrupt(signal.SIGURG, False)  # as C code that tries again after a signal
+        gate.arrive(os.getpid())
+        return os.close(os.open("pipe", os.O_RDONLY)) or "went on"
+
+    running = in_background(vacate.stage(train))
+    gate.news()
+    (lease,) = json.loads(cli("status", "--json").stdout)["gpus"][0]["leases"]
+    shown = cli("stack", lease["id"]).stdout
+    assert "os.open(" in shown and "Some threads are left out" in shown and "keep_busy" not in shown
+    write("stop", "")
+    write("pipe", "")
+    assert running.result() == "went on"
 
 
 def test_a_passed_budget_names_the_line_and_suggests_a_profile(gpu):

@@ -21,6 +21,7 @@ def command(id: Annotated[str, typer.Argument(metavar="ID", help="From `vacate s
         stop(f"{lease.describe()} has no worker, since it is {lease.state}.", FAILED)
     if not (worker := processes.find(lease.worker.pid)) or worker.started != lease.worker.started:
         stop(f"the worker of {lease.describe()} has ended, or is in another container. Run this beside it.", FAILED)
-    if not (text := stacks.describe(stacks.collect(processes.descendants(worker.parent), reaper.send), worker.pid)):
+    dumps = stacks.collect(processes.descendants(worker.parent), reaper.send, runs_on=True)
+    if not (text := stacks.describe(dumps, worker.pid)):
         stop(f"{lease.describe()} is between calls, is suspended, or runs no Python.", FAILED)
     print(plain(f"The innermost call comes first.\n{text}", one_line=False))

@@ -6,7 +6,7 @@ import linecache
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 from vacate_monitors import processes
@@ -14,32 +14,45 @@ from vacate_monitors.processes import Process
 
 from ..messages import Dump
 from ..reads.ignored import is_users_code
-from .stack_dumps import FILE_NAME, SIGNAL
+from .stack_dumps import ALL_AT_ONCE, FILE_NAME, MAIN_AT_ONCE, SAFELY
 
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.003, 1.0
+_POLL_SECONDS, _SECONDS_FOR_PYTHON, _PATIENCE_SECONDS = 0.003, 0.1, 1.0
 _MOST_PLACES, _MOST_USERS_FRAMES, _MOST_LIBRARY_FRAMES, _MOST_NAMED = 20, 10, 3, 4
-_THREAD = re.compile(r"(?m)^(?:Current t|T)hread 0x.*$")
+_THREAD = re.compile(r"(?m)^(?:Current thread|Thread|Stack)\b.*$")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+) in (.*)$')
 _OURS = re.compile(r"(/service|-packages)/vacate/|/vacate_(stages|monitors)/")
 _THE_WORKERS_LOOP = "/vacate_stages/process/worker.py"
 
 
-def collect(tree: Iterable[Process], send: Callable[[Process, int], None]) -> tuple[Dump, ...]:
-    """Only a process that is ready for the signal gets it. One that does not answer within a second is left out."""
+def collect(tree: Iterable[Process], send: Callable[[Process, int], None], *, runs_on: bool) -> tuple[Dump, ...]:
+    """Only a process that is ready for our signals gets them. One that does not answer is left out."""
     with contextlib.ExitStack() as closing:
         files = {one: closing.enter_context(file) for one in tree if (file := _open_dump_file(one.pid))}
-        written = dict.fromkeys(files, b"")
+        ticks = {one: _ticks_of_other_threads(one.pid) for one in files}
         for process in files:
-            send(process, SIGNAL)
-        waiting, deadline = set(files), time.monotonic() + _PATIENCE_SECONDS
-        while waiting and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            for process in list(waiting):
-                is_over = not processes.still_alive(process) or (written[process] and not _is_writing(process.pid))
-                written[process] += (more := files[process].read())
-                if is_over and not more:
-                    waiting.remove(process)
+            send(process, SAFELY)
+        written = _answers(files, _SECONDS_FOR_PYTHON * (5 if runs_on else 1))
+        # The main thread of each of these runs no Python now, so it is safe to read. So are others that are asleep.
+        silent = {one: files[one] for one in files if not written[one] and _has_signal(one.pid, "SigCgt", ALL_AT_ONCE)}
+        for process in silent:
+            is_risky = runs_on and _ticks_of_other_threads(process.pid) != ticks[process]
+            send(process, MAIN_AT_ONCE if is_risky else ALL_AT_ONCE)
+        written |= _answers(silent, _PATIENCE_SECONDS)
     return tuple(Dump(one.pid, text.decode("unicode_escape", "replace")) for one, text in written.items() if text)
+
+
+def _answers(files: Mapping[Process, BinaryIO], seconds: float) -> dict[Process, bytes]:
+    written, waiting, deadline = dict.fromkeys(files, b""), set(files), time.monotonic() + seconds
+    while waiting and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        for process in list(waiting):
+            # The kernel blocks a signal while its handler runs.
+            is_writing = any(_has_signal(process.pid, "SigBlk", one) for one in (ALL_AT_ONCE, MAIN_AT_ONCE))
+            is_over = not processes.still_alive(process) or (written[process] and not is_writing)
+            written[process] += (more := files[process].read())
+            if is_over and not more:
+                waiting.remove(process)
+    return written
 
 
 def _open_dump_file(pid: int) -> BinaryIO | None:
@@ -52,12 +65,22 @@ def _open_dump_file(pid: int) -> BinaryIO | None:
     return None
 
 
-def _is_writing(pid: int) -> bool:
-    """The kernel blocks a signal while its handler runs."""
+def _has_signal(pid: int, field: str, number: int) -> bool:
     with contextlib.suppress(OSError):
-        blocked = re.search(rb"\nSigBlk:\s+(\w+)", processes.read_file(pid, "status"))
-        return bool(blocked and int(blocked[1], 16) >> (SIGNAL - 1) & 1)
+        signals = re.search(rf"\n{field}:\s+(\w+)".encode(), processes.read_file(pid, "status"))
+        return bool(signals and int(signals[1], 16) >> (number - 1) & 1)
     return False
+
+
+def _ticks_of_other_threads(pid: int) -> int:
+    """The CPU time of all but its main thread."""
+    ticks = 0
+    with contextlib.suppress(OSError):
+        for thread in set(os.listdir(f"/proc/{pid}/task")) - {str(pid)}:
+            with contextlib.suppress(OSError):
+                fields = processes.read_file(pid, f"task/{thread}/stat").rpartition(b") ")[2].split()
+                ticks += sum(map(int, fields[11:13]))
+    return ticks
 
 
 class _Frame(NamedTuple):
@@ -82,6 +105,8 @@ def describe(dumps: Sequence[Dump], worker: int) -> str | None:
     ordered = sorted(places, key=lambda frames: not any(one.is_users for one in frames))
     parts = [f"In {_listed(places[frames])}:\n{_lines_of(frames)}" for frames in ordered[:_MOST_PLACES]]
     parts += [f"{len(ordered) - _MOST_PLACES} more places are left out."] * (len(ordered) > _MOST_PLACES)
+    if any(one.text.startswith("Stack") for one in dumps):
+        parts.append("Some threads are left out. They are busy, and reading them now could crash the stage.")
     return "\n".join(parts) or None
 
 

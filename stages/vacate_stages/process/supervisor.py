@@ -63,7 +63,7 @@ def _serve_one(channel: Channel, children: reaper.Reaper, scratch: list[str]) ->
             break
     began = time.monotonic()
     is_cut_short = begin and wanted and pid not in children.exits
-    dumps = stacks.collect(processes.descendants(os.getpid()), reaper.send) if is_cut_short else ()
+    dumps = stacks.collect(processes.descendants(os.getpid()), reaper.send, runs_on=False) if is_cut_short else ()
     strays = tuple(process for process in children.end_all() if process.pid != pid)
     if begin and begin.ended:
         with contextlib.suppress(OSError):
