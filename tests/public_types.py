@@ -49,6 +49,7 @@ async def use() -> None:
 
     assert_type(embed.map(["a"], kwargs={"scale": 2}, concurrency=2), list[list[float]])
     assert_type(embed.map(["a"], return_exceptions=True), list[list[float] | Exception])
+    assert_type(embed.map(["a"], lazy=True), Sequence[list[float]])
     assert_type(embed.map.with_report(["a"]).value, list[list[float]])
     assert_type(vacate.run(embed.map.bind(stream.bind())).value, list[list[float]])
 

@@ -37,7 +37,7 @@ PARAMETERS = {
     "Event": "kind stage message report index time done total label",
     "Report": "stage status verdict evidence devices gpu_peak_bytes gpu_held_bytes host_peak_bytes killed_processes "
     "seconds output_dir error kind calls gpu_budget_bytes gpu_budget_auto gpu_budgets_outgrown label node "
-    "lines stack",
+    "lines stack gpu_growth_bytes host_growth_bytes",
     "tft.transform": "preprocessing_fn inputs feature_spec columns separator batch_size workers beam_args "
     "fill types encoding storage_options skip_rows skip_footer split split_by output",
 }

@@ -19,7 +19,7 @@ _EXACT_SHARE_NEAR_BUDGET = 0.25
 class HostWatch:
     def __init__(self, worker: int, budget: int | None) -> None:
         self.peak: int | None = None
-        self.processes_at_peak = 0
+        self.now = self.processes_at_peak = 0
         self.used = Series()
         self._worker, self.budget = worker, budget
         self._most_mapped: dict[tuple[int, int], int] = {}
@@ -55,7 +55,8 @@ class HostWatch:
         if self.peak is None or peak > self.peak:
             self.peak, self.processes_at_peak = peak, len(sizes)
             self.used.add(peak)
-        self.used.add(sum(own))
+        self.now = sum(own)
+        self.used.add(self.now)
 
     def _sizes(self, process: Process) -> tuple[int, int] | None:
         """Resident bytes that are not file pages: now, and at their highest."""

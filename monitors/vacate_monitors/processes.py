@@ -112,6 +112,15 @@ def status(pid: int) -> dict[str, int]:
     return {name.decode(): int(value) * (1024 if unit else 1) for name, value, unit in found}
 
 
+def has_signal(pid: int, field: str, number: int) -> bool:
+    """Whether a set of signals in /proc/PID/status, such as SigCgt for those that it catches, has this one."""
+    try:
+        signals = re.search(rf"\n{field}:\s+(\w+)".encode(), read_file(pid, "status"))
+    except OSError:
+        return False
+    return bool(signals and int(signals[1], 16) >> (number - 1) & 1)
+
+
 def owner_of(listed_id: int) -> Process | None:
     """The live process behind an ID from NVML, which some drivers give as a thread's."""
     process = find(status(listed_id).get("Tgid", listed_id))

@@ -5,13 +5,14 @@ import numbers
 import os
 import re
 import shutil
+import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from vacate_stages.messages import OUTPUT_VARIABLE
 from vacate_stages.process import command as programs
-from vacate_stages.process import worker
+from vacate_stages.process import handling, worker
 
 from ._options import Options, StageOptions
 from ._stage import Stage, output_dir
@@ -33,11 +34,14 @@ class Program:
     def __init__(self, argv: list[str]) -> None:
         self.argv, self.__name__ = argv, name_of(argv)
         self._runs = tuple(argv)  # what a learned budget is kept under
+        self._is_program = True
         self._for_resume_key = functools.partial(_with_its_files, argv)
 
     def __call__(self, *arguments: Any) -> Path:
         # Between two programs, as in a map, whatever the first has left must end, and its memory must come back.
         worker.leave_after_this_job()
+        for number in handling.WARNINGS:  # they are for the program, and a handler does not outlast its start
+            signal.signal(number, lambda *_: None)
         words, folder = _as_words(arguments), output_dir()
         argv = [word.replace(_OUTPUT_DIR, str(folder)) for word in (*self.argv, *words)]
         env = {name: text.replace(_OUTPUT_DIR, str(folder)) for name, text in os.environ.copy().items()}

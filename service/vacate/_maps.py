@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
-from . import _notebook_bars
+from . import _progress_bars
 from ._core import executors
 from ._core.context import RunContext
 from ._core.maps import mapping
 from ._core.spec import MAP, StageSpec
+from ._events import Event, EventKind
 from ._nodes import BoundCall, Node
 from ._options import positive_count
 from ._report import Result
@@ -19,12 +20,25 @@ T = TypeVar("T")
 Items = Iterable[Any] | Node[Any]
 
 
-class _Settings(TypedDict, total=False):
+class _Basics(TypedDict, total=False):
     kwargs: Mapping[str, Any] | None
     concurrency: int | None
+    batch_size: int | None
+
+
+class _Settings(_Basics, total=False):
+    lazy: Literal[False]
 
 
 class _CallSettings(_Settings, total=False):
+    executor: Literal["local", "ray"] | None
+
+
+class _LazySettings(_Basics, total=False):
+    return_exceptions: bool
+
+
+class _LazyCallSettings(_LazySettings, total=False):
     executor: Literal["local", "ray"] | None
 
 
@@ -42,6 +56,8 @@ class StageMap(Generic[T]):
     def __call__(
         self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_CallSettings]
     ) -> list[T | Exception]: ...
+    @overload
+    def __call__(self, *iterables: Iterable[Any], lazy: bool, **settings: Unpack[_LazyCallSettings]) -> Sequence[T]: ...
     def __call__(self, *iterables: Iterable[Any], **settings: Any) -> Any:
         """The items' values in order, once every worker is dead and its GPU memory is back."""
         return self.with_report(*iterables, **settings).value
@@ -54,6 +70,10 @@ class StageMap(Generic[T]):
     def with_report(
         self, *iterables: Iterable[Any], return_exceptions: bool, **settings: Unpack[_CallSettings]
     ) -> Result[list[T | Exception]]: ...
+    @overload
+    def with_report(
+        self, *iterables: Iterable[Any], lazy: bool, **settings: Unpack[_LazyCallSettings]
+    ) -> Result[Sequence[T]]: ...
     def with_report(self, *iterables: Iterable[Any], **settings: Any) -> Result[Any]:
         """The same, with a report for each worker."""
         executor = settings.pop("executor", None)
@@ -61,10 +81,14 @@ class StageMap(Generic[T]):
         if any(isinstance(one, Node) for one in iterables):
             raise TypeError(f"a node has no items yet; give {self._spec.name}.map.bind(node) to vacate.run")
         check_iterables(self._spec, iterables)
-        bars = _notebook_bars.Bars.if_shown()
-        caller = RunContext(emit=bars.emitter(self._spec.name)) if bars else RunContext()
-        caller = dataclasses.replace(caller, executor=executors.named(executor))
-        outcome = mapping.call(self._spec, iterables, kwargs, options, caller)
+        with _progress_bars.showing() as show:
+
+            def emit(kind: EventKind, message: str, done: int | None = None, total: int | None = None) -> None:
+                if show:
+                    show(Event(kind=kind, stage=self._spec.name, message=message, done=done, total=total))
+
+            caller = RunContext(emit=emit, executor=executors.named(executor))
+            outcome = mapping.call(self._spec, iterables, kwargs, options, caller)
         return Result(outcome.result().value, [worker.report for worker in outcome.workers])
 
     @overload
@@ -75,6 +99,8 @@ class StageMap(Generic[T]):
     def bind(
         self, *iterables: Items, return_exceptions: bool, **settings: Unpack[_Settings]
     ) -> Node[list[T | Exception]]: ...
+    @overload
+    def bind(self, *iterables: Items, lazy: bool, **settings: Unpack[_LazySettings]) -> Node[Sequence[T]]: ...
     def bind(self, *iterables: Items, **settings: Any) -> Node[Any]:
         """A node for `vacate.run`. Each iterable may be a node, or a list that holds nodes."""
         kwargs, options = _checked(**settings)
@@ -88,20 +114,22 @@ class StageMap(Generic[T]):
 
 def _checked(**given: Any) -> tuple[dict[str, Any], mapping.MapOptions]:
     kwargs, concurrency = given.pop("kwargs", None) or {}, given.pop("concurrency", None)
-    return_exceptions = given.pop("return_exceptions", False)
+    flags = {name: given.pop(name, False) for name in ("return_exceptions", "lazy")}
+    batch_size = given.pop("batch_size", None)
     if "executor" in given:
         raise TypeError("a node runs where its graph does; give executor to vacate.run")
     for name in given:
         raise TypeError(
-            f"map takes kwargs, concurrency and return_exceptions, not {name!r}. For an argument of the function, "
-            f"write kwargs={{{name!r}: ...}}; for an option of the stage, use .options(...)"
+            f"map takes kwargs, concurrency, batch_size, lazy and return_exceptions, not {name!r}. For an argument "
+            f"of the function, write kwargs={{{name!r}: ...}}; for an option of the stage, use .options(...)"
         )
     if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
         raise TypeError(f"kwargs must be a dict of the keyword arguments for every item, not {type(kwargs).__name__}")
     concurrency = None if concurrency is None else positive_count("concurrency", concurrency, ", or None")
-    if not isinstance(return_exceptions, bool):
-        raise TypeError(f"return_exceptions must be True or False, not {return_exceptions!r}")
-    return dict(kwargs), mapping.MapOptions(concurrency, return_exceptions)
+    batch_size = None if batch_size is None else positive_count("batch_size", batch_size, ", or None")
+    for name in (one for one in flags if not isinstance(flags[one], bool)):
+        raise TypeError(f"{name} must be True or False, not {flags[name]!r}")
+    return dict(kwargs), mapping.MapOptions(concurrency, batch_size=batch_size, **flags)
 
 
 def check_iterables(spec: StageSpec, iterables: Sequence[Any]) -> None:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ._events import Emit, Event, EventKind
+from ._events import Event
 from ._text import escaped
 
 
@@ -16,12 +16,6 @@ class Bars:
         """Bars for a run's maps, or None outside a notebook."""
         shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
         return cls() if hasattr(shell, "kernel") else None
-
-    def emitter(self, stage: str) -> Emit:
-        def emit(kind: EventKind, message: str, done: int | None = None, total: int | None = None) -> None:
-            self.show(Event(kind=kind, stage=stage, message=message, done=done, total=total))
-
-        return emit
 
     def show(self, event: Event) -> None:
         if event.done is None:

@@ -81,6 +81,8 @@ class Report:
     node: str | None = None  # the machine of a Ray cluster that it ran on
     lines: Lines = Lines()  # with profile=True  # noqa: RUF009 - it is a tuple
     stack: str | None = None  # where its threads were, if vacate had to end it
+    gpu_growth_bytes: int | None = None  # for each item or call, if a worker's memory has kept growing
+    host_growth_bytes: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data, with ``"format": 1``."""

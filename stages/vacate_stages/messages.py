@@ -15,11 +15,12 @@ If a supervisor dies, the template ends its tree and sends Ended in its place.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from .frameworks.base import PoolUse
 from .reads.log import Watching
 
 OUTPUT_VARIABLE = "VACATE_OUTPUT_DIR"  # so that the processes that a stage starts find the folder too
@@ -78,6 +79,7 @@ class Deadline:
 @dataclass(frozen=True)
 class Signal:
     number: int
+    pids: tuple[int, ...]  # of the tree's processes that are to get it
 
 
 @dataclass(frozen=True)
@@ -168,11 +170,15 @@ class Job(NamedTuple):
     item: int | None = None  # in a map whose output is kept: what it prints is marked as this item's
     limit_file: str = ""  # for a generator that is read as it goes: says how many values it may have yielded
     feeds_a_map: bool = False  # its values are the items of a map
+    batch: slice | None = None  # its arguments are lists, and it is to give a value for each row in this part of them
 
 
 @dataclass(frozen=True)
 class Grew:
-    """A job has changed the memory in use."""
+    """A job has changed the memory in use. The caller may answer with Finish, and then that job is the last."""
+
+    items: int  # how many jobs are done, without the one that loads; -1 in the middle of a job
+    pools: Mapping[tuple[str, int], PoolUse]
 
 
 @dataclass(frozen=True)
@@ -256,7 +262,8 @@ class Sealed(NamedTuple):
     path: str  # empty for a value that stays in the worker
     temporary: bool = False
     inline: bytes | None = None
-    location: tuple[int, int] | None = None  # if `path` is a spool
+    locations: Sequence[tuple[int, int]] = ()  # if `path` is a spool: one, or one for each row of a batch
+    lazy: bool = False  # it is a map's, whose values are to be read on demand
 
     @property
     def folder(self) -> Path:
@@ -267,6 +274,7 @@ class Done(NamedTuple):
     answer: Sealed | Failure
     began: float = 0.0  # on the monotonic clock, as is `ended`
     ended: float = 0.0
+    after_sigterm: bool = False
     generators: Mapping[int | str, bytes] = {}  # the new states of those that the job has drawn from
 
     @property

@@ -63,6 +63,15 @@ def test_a_map_loads_once_on_each_gpu_and_gives_its_values_after_the_verdicts(no
     assert {(one.verdict, one.gpu_budget_bytes) for one in result.reports} == {("released", 4 * GiB)}
 
 
+def test_batches_are_halved_on_the_nodes_and_only_a_row_that_fails_alone_is_an_error(nodes):
+    def invert(numbers):
+        simgpu.free(simgpu.allocate(len(numbers) * 3 * GiB))
+        return [1 / number for number in numbers]
+
+    values = vacate.stage(invert).map(range(-10, 10), batch_size=8, return_exceptions=True, lazy=True, executor="ray")
+    assert type(values[10]) is ZeroDivisionError and values[:10] + values[11:] == [1 / n for n in range(-10, 10) if n]
+
+
 def test_a_graph_runs_with_events_logs_and_a_report_and_resumes_with_either_executor(nodes):
     def load(size, table):
         print("loading")

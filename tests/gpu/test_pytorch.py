@@ -150,6 +150,21 @@ def test_a_profile_does_not_disturb_pytorchs_compiler():
     assert vacate.stage(work, profile=True)() == (2, 1)
 
 
+def test_a_leak_inside_pytorchs_cache_does_not_end_a_map_and_a_batch_is_halved_until_it_fits():
+    kept = []
+
+    def embed(numbers):
+        take(len(numbers) * 100 * MiB)
+        kept.append(take(40 * MiB))
+        return torch.tensor(numbers).cuda()
+
+    result = vacate.stage(embed, gpu_memory="2GiB").map.with_report(range(400), batch_size=16)
+    assert torch.stack(result.value).tolist() == list(range(400)) and result.value[0].untyped_storage().nbytes() == 8
+    assert (
+        len(result.reports) > 1 and result.reports[0].gpu_growth_bytes and not any(one.error for one in result.reports)
+    )
+
+
 def test_the_example_fails_without_vacate_and_works_with_it(device):
     before = drivers.system().read(device.uuid).used
     printed = subprocess.check_output([sys.executable, ROOT / "docs/examples/pytorch_problem_and_cure.py"], text=True)

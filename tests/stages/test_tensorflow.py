@@ -251,3 +251,16 @@ def test_a_profile_names_three_lines_through_a_pool_that_grows_in_pieces(gpu):
     lines = vacate.stage(work, profile=True).with_report().report.lines
     taken = {one.line - work.__code__.co_firstlineno: one.gpu_bytes / MiB for one in lines if one.gpu_bytes}
     assert taken == pytest.approx({3: 300, 4: 256, 5: 512, 6: 1024}, rel=0.1)
+
+
+def test_a_leak_inside_tensorflows_pool_does_not_end_a_map(gpu):
+    kept = []
+
+    def leak(number):
+        import tensorflow as tf
+
+        kept.append(tf.zeros(8 * MiB))
+        return number
+
+    result = vacate.stage(leak, gpu_memory="1.5GiB").map.with_report(range(60))
+    assert result.value == list(range(60)) and result.reports[0].gpu_growth_bytes == pytest.approx(32 * MiB, rel=0.2)

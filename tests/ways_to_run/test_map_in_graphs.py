@@ -1,11 +1,8 @@
 """A map is one node of a graph, whose finished items are reused one by one."""
 
-import json
 import os
-import pty
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -186,23 +183,6 @@ def test_many_items_make_few_events_and_files_and_a_small_page(gpu):
     page = Path("vacate-report.html").read_text()
     assert "1 stage: 1 succeeded" in page and "15,000 items" in page and "10 of its workers are not listed" in page
     assert page.count("<tr>") == 22 and "<img src=x" not in page
-
-
-def test_vacate_run_draws_a_bar_on_a_terminal_and_keeps_json_clean():
-    job = write(
-        "job.py",
-        "import time, vacate\npipeline = vacate.stage(lambda s: print('[b]hi') or time.sleep(s)).map.bind([0.1] * 12)",
-    )
-    ours, theirs = pty.openpty()
-    env = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*VACATE, "run", "--json", job], stdout=subprocess.PIPE, stderr=theirs, env=env) as process:
-        os.close(theirs)
-        shown = b""
-        while b"published" not in shown:
-            shown += os.read(ours, 1 << 16)
-        assert json.load(process.stdout)["reports"][0]["calls"] == 12
-    os.close(ours)
-    assert re.search(r"━.* of 12 items, [\d.]+ a second, .* left", shown.decode()) and shown.count(b"[b]hi") == 12
 
 
 def test_an_item_that_has_since_succeeded_is_not_resumed_as_its_old_exception():

@@ -75,10 +75,9 @@ def watch(
     progress, code, value = Progress(), 0, None
     journals: list[Journal] = []
     try:
-        with contextlib.closing(progress):
-            value = coordinator.run_graph(
-                graph, workspace, resume, max_workers, progress.show, keep_going, journals.append, executor
-            ).value
+        value = coordinator.run_graph(
+            graph, workspace, resume, max_workers, progress.show, keep_going, journals.append, executor
+        ).value
     except KeyboardInterrupt as error:
         say("vacate: interrupted")
         terminal.say_notes(error)

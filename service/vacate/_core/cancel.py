@@ -9,14 +9,19 @@ from enum import IntEnum
 from types import FrameType
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+from vacate_stages.process.handling import WARNINGS
+
+from . import scheduler_signals
+
+_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGALRM, *WARNINGS)
 
 
 class Level(IntEnum):
     NONE = 0
     SKIP = 1  # start nothing more
-    STOP = 2  # end what runs, too
-    HURRY = 3  # and wait no longer for its memory, as after a second Ctrl-C
+    DRAIN = 2  # not even a map's next item; what runs has had SIGTERM, and ends in its own time
+    STOP = 3  # end what runs, too
+    HURRY = 4  # and wait no longer for its memory, as after a second Ctrl-C
 
 
 class NotStarted(Exception):
@@ -46,7 +51,7 @@ class Cancel:
         self._level = max(self._level, level)
 
     def interrupt(self, error: BaseException) -> None:
-        self.raise_to(Level.HURRY if self._interruption else Level.STOP)
+        self.raise_to(Level.HURRY if self._interruption and self._level >= Level.STOP else Level.STOP)
         self._interruption = self._interruption or error
 
     def check(self) -> None:
@@ -55,15 +60,33 @@ class Cancel:
 
     @contextlib.contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Hold back what a signal handler raises until the block is over. The third one gets through."""
+        """Hold back what a signal handler raises until the block is over. The third one gets through.
+
+        A scheduler's warning goes on to the workers that handle it, and those are then given time.
+        """
         previous: dict[int, Any] = {}
 
         def handle(number: int, frame: FrameType | None) -> None:
+            is_second = number == signal.SIGTERM and self._level >= Level.DRAIN
+            is_passed_on = number in WARNINGS and not is_second and scheduler_signals.pass_on(number)
+            if is_draining := is_passed_on and number == signal.SIGTERM:
+                self.raise_to(Level.DRAIN)
             try:
-                previous[number](number, frame)
+                if callable(previous[number]):
+                    previous[number](number, frame)
+                elif is_draining:
+                    scheduler_signals.note_ending()
+                elif not (is_passed_on or self._level is Level.DRAIN):
+                    _signal.signal(number, _signal.SIG_DFL)
+                    signal.raise_signal(number)
+                if is_second and self._level is Level.DRAIN:
+                    raise scheduler_signals.terminated()
             except BaseException as error:
                 if self.level is Level.HURRY:
                     raise
+                if is_draining:
+                    self._interruption = error.with_traceback(None)
+                    return
                 self.interrupt(error.with_traceback(None))
                 if self.lets_signals_through:
                     raise
@@ -71,7 +94,8 @@ class Cancel:
         try:
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
-                    if callable(handler := _signal.getsignal(number)):
+                    handler = _signal.getsignal(number)
+                    if callable(handler) or (number in WARNINGS and handler == _signal.SIG_DFL):
                         previous[number] = handler
                         _signal.signal(number, handle)
             yield

@@ -57,13 +57,16 @@ class Outcome:
     def read(self) -> Any:
         assert self.published
         sealed, report = self.published, self.report
+        stored = sealed.inline or Path(sealed.path)
         try:
-            return values.load_result(sealed.inline or Path(sealed.path), temporary=sealed.temporary)
+            return values.load_result(stored, temporary=sealed.temporary, lazy=sealed.lazy)
         except Exception as cause:
-            error = StageError(
-                f"stage {report.label or report.stage!r} finished, but its result cannot be unpickled here: "
-                f"{type(cause).__name__}: {cause}. Return plain data, or a path under vacate.output_dir()."
+            problem = (
+                f"cannot be unpickled here: {type(cause).__name__}: {cause}. "
+                "Return plain data, or a path under vacate.output_dir()"
             )
+            problem = values.TOO_LARGE if isinstance(cause, MemoryError) else problem
+            error = StageError(f"stage {report.label or report.stage!r} finished, but its result {problem}.")
             error.report = report
             raise error from cause
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vacate_stages.reach import vars_of
+
 from .._leases.records import GivesWay
 from .._options import Options
 from .._report import Kind, title_of
@@ -57,6 +59,11 @@ class StageSpec:
     def who(self) -> str:
         stage = title_of(self.service.kind, self.label or self.name)
         return stage if self.item is None else f"item {self.item} of {stage}"
+
+    @property
+    def is_program(self) -> bool:
+        """Whether its worker only starts a program, and waits for that."""
+        return "_is_program" in vars_of(self.function)
 
     @property
     def is_repeatable(self) -> bool:

@@ -28,6 +28,7 @@ class WorkerExit:
     outgrown: Outgrown | None = None  # the learned budget that it failed by
     lost: bool = False  # with its node, so that it has no verdict and nothing that it made may be used
     is_left_to_next: bool = False  # the wait for its memory was cut short, so the next stage reaches its verdict
+    notice: str | None = None  # for the user: why it left before its work was done
     drawn: frozenset[str] = frozenset()  # as in its Leaving message
 
 
@@ -62,6 +63,8 @@ def worst_of(endings: Sequence[WorkerExit], earlier: str = "") -> WorkerExit:
         host_peak_bytes=highest("host_peak_bytes"),
         killed_processes=tuple(stray for one in endings if not one.outgrown for stray in one.report.killed_processes),
         lines=Lines.merged(line for one in reports for line in one.lines),
+        gpu_growth_bytes=max(filter(None, (one.gpu_growth_bytes for one in reports)), default=None),
+        host_growth_bytes=max(filter(None, (one.host_growth_bytes for one in reports)), default=None),
         stack=next((one.stack for one in reversed(reports) if one.stack), None),
         calls=None if last.report.calls is None else sum(one.calls or 0 for one in reports),
     )

@@ -18,8 +18,8 @@ from typing import Any, Literal, TypeVar, overload
 from vacate_monitors import drivers
 from vacate_stages import reach
 
-from .. import _notebook_bars
-from .._core import executors
+from .. import _progress_bars
+from .._core import executors, scheduler_signals
 from .._core.cancel import Cancel, Level
 from .._core.context import RunContext
 from .._core.gate import Outcome
@@ -129,9 +129,10 @@ def run_graph(
     with (
         contextlib.closing(GraphRun(place, journal.folder)) as claims,
         contextlib.closing(Tasks(graph, claims, resume, keep_going, drivers.system(), cluster)) as tasks,
+        _progress_bars.showing(len(graph.steps)) as show,
     ):
         most = max_workers or max(4, cluster.slots() if cluster else len(os.sched_getaffinity(0)))
-        coordinator = _Coordinator(graph, journal, tasks, most, on_event, keep_going)
+        coordinator = _Coordinator(graph, journal, tasks, most, [*filter(None, (show, on_event))], keep_going)
         if not (resume or cluster):
             first = itertools.islice(graph.steps.values(), _STAGES_TO_WARM_UP)
             preloads.warm_up(list({id(step.call.spec): step.call.spec for step in first}.values()))
@@ -158,12 +159,12 @@ class _Coordinator:
         journal: Journal,
         tasks: Tasks,
         most: int,
-        on_event: Callable[[Event], object] | None,
+        hearers: list[Callable[[Event], object]],
         keep_going: bool,
     ) -> None:
         self.reports: dict[Step, Report] = {}
-        self._graph, self._journal, self._tasks, self._most, self._on_event = graph, journal, tasks, most, on_event
-        self._cancel, self._bars = Cancel(), _notebook_bars.Bars.if_shown()
+        self._graph, self._journal, self._tasks, self._most, self._hearers = graph, journal, tasks, most, hearers
+        self._cancel = Cancel()
         self._missing = {step: len(step.inputs) for step in graph.steps.values()}
         self._ready: list[tuple[int, bool, int, Step]] = []  # a heap
         self._offered: set[Step] = set()  # those that are ready, running or over
@@ -188,6 +189,8 @@ class _Coordinator:
             for step in self._missing:
                 if step not in self.reports:
                     self._finish(step, Outcome(Report(stage=step.name, status=Status.SKIPPED)), None)
+            if self._cancel.level is Level.DRAIN:
+                self._fail(scheduler_signals.terminated(), Level.DRAIN)
         if self._failure is not None:
             own = getattr(self._failure, "reports", [])  # a user's exception may have an attribute of that name
             if isinstance(own, list | tuple) and all(isinstance(one, Report) for one in own):
@@ -290,7 +293,8 @@ class _Coordinator:
         if outcome.error is not None:
             self._fail(outcome.error, self._after_failure)
         elif outcome.published:
-            self._tasks.published[step.node] = Outcome(report, published=outcome.published)
+            sealed = outcome.published._replace(lazy=bool(step.call.map and step.call.map.lazy))
+            self._tasks.published[step.node] = Outcome(report, published=sealed)
             for consumer in step.consumers:
                 self._missing[consumer] -= 1
                 self._offer(consumer)
@@ -302,10 +306,8 @@ class _Coordinator:
 
     def _tell(self, event: Event) -> None:
         try:
-            if self._bars:
-                self._bars.show(event)
-            if self._on_event:
-                self._on_event(event)
+            for hear in self._hearers:
+                hear(event)
         except BaseException as error:
             self._fail(error, Level.STOP)
 

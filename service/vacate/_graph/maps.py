@@ -52,7 +52,7 @@ class MapTask:
 
     def run(self, read_iterables: Callable[[], list[Any]], request: Request, context: RunContext) -> Outcome:
         spec, folder = self.spec, request.folder
-        with contextlib.closing(_RememberedResults(folder, self.destination, self.keys, self.stream)) as results:
+        with contextlib.closing(_RememberedResults(folder, self)) as results:
             try:
                 check_iterables(spec, iterables := read_iterables())
                 if self.shelved is not None and (held := results.find_earlier(spec, context, self.shelved)):
@@ -90,8 +90,9 @@ class _RememberedResults(Results):
 
     next_step = WorkspaceDestination.next_step
 
-    def __init__(self, folder: Path, destination: WorkspaceDestination, keys: Keys, stream: Stream | None) -> None:
-        super().__init__(folder, temporary=False, stream=stream)
+    def __init__(self, folder: Path, task: MapTask) -> None:
+        super().__init__(folder, temporary=False, stream=task.stream)
+        destination, keys, self._is_batched = task.destination, task.keys, task.options.batch_size is not None
         self.log = items.ItemLog(folder, items.Header(FORMAT, destination.key.id, time.time()))
         self.computed = self.shelved = False
         self.same: Manifest | None = None  # a published result that stands for this one
@@ -102,6 +103,7 @@ class _RememberedResults(Results):
         self._unfinished: dict[int, bytes | None] = {}  # the keys of the items that are being computed
         self._stored: dict[bytes, list[tuple[_Earlier, items.Line]]] = {}  # the next to be used comes last
         self._used: dict[tuple[Path, int], WorkerExit] = {}  # by attempt and worker
+        self._recalled_jobs: set[tuple[Path, int]] = set()  # the rows of a batch share one folder
         self._origins = 0
         self._earlier_keys: dict[Path, set[bytes]] = {}  # of the items that each earlier attempt computed
         self._own_keys: set[bytes] = set()  # those of ours that an earlier attempt had
@@ -125,7 +127,7 @@ class _RememberedResults(Results):
                 self._stored |= {key: [] for key in keys - self._stored.keys()}
                 changes = reads.Changes(folder / states.FILE, self._destination.env)
                 by_worker = itertools.pairwise(sorted(lines, key=lambda line: line.worker))
-                in_order = all(one.index < later.index for one, later in by_worker if one.worker == later.worker)
+                in_order = all(one.index <= later.index for one, later in by_worker if one.worker == later.worker)
                 lines = [line for line in lines if not changes.reach(line.worker, line.index, in_order=in_order)]
                 useful = {line.worker for line in lines}
                 for note in items.workers_in(folder).values():
@@ -145,6 +147,8 @@ class _RememberedResults(Results):
 
     def recall(self, index: int, item: tuple[Any, ...]) -> bool:
         key, refers = self._keys.of_item(item)
+        if key and self._is_batched:  # the function then gets a list, and may well give another value
+            key = hashlib.sha256(b"in a batch" + key).digest()
         key = key and key[: items.KEY_BYTES]
         for digest in (self._all_keys, self._all_items):
             digest.update(key or os.urandom(items.KEY_BYTES))
@@ -176,7 +180,8 @@ class _RememberedResults(Results):
         if line.offset + line.length > size:
             return False
         self.place(index, number, (line.offset, line.length))
-        if line.files != items.NO_FILES:
+        if line.files != items.NO_FILES and (earlier.folder, line.index) not in self._recalled_jobs:
+            self._recalled_jobs.add((earlier.folder, line.index))
             self.recalled_files[str(index)] = earlier.folder / "files" / str(line.index)
         self._used[earlier.folder, line.worker] = earlier.endings[line.worker]
         self._note_origin(index, earlier.folder, line.index)
@@ -202,17 +207,15 @@ class _RememberedResults(Results):
     def worker_started(self, worker: int, baselines: list[DeviceBaseline]) -> None:
         items.note_worker(self.folder, items.WorkerNote(worker, baselines))
 
-    def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
+    def item_done(self, index: int, job: int, worker: int, number: int, location: spool.Location) -> None:
         self.place(index, number, location)
-        self._note_origin(index, self.folder, index)
+        self._note_origin(index, self.folder, job)
         self.computed = True
         if key := self._unfinished[index]:
-            self.log.add(
-                items.Line(key, items.state_of(f"{self.folder}/files/{index}"), index, *location, number, worker)
-            )
+            self.log.add(items.Line(key, items.state_of(f"{self.folder}/files/{job}"), job, *location, number, worker))
 
-    def take_back(self, index: int) -> None:
-        self._note_origin(index, self.folder, index)  # a second time undoes the first
+    def take_back(self, index: int, job: int) -> None:
+        self._note_origin(index, self.folder, job)  # a second time undoes the first
 
     def forget(self, index: int) -> None:
         self._unfinished.pop(index, None)

@@ -218,8 +218,9 @@ class Tasks:
     def value_of(self, node: Node[Any]) -> Any:
         try:
             return self.published[node].read()
-        except StageError:
-            self._note_unloadable(node)
+        except StageError as error:
+            if not isinstance(error.__cause__, MemoryError):  # computing it again would not help
+                self._note_unloadable(node)
             raise
 
     def _path_of(self, step: Step) -> Path:
@@ -268,7 +269,11 @@ class Tasks:
         return reason
 
     def _write_request(self, step: Step, call: Call, folder: Path) -> Request:
-        inputs = {one.node: ("result", str(self._path_of(one))) for one in step.inputs if one.node in self.published}
+        inputs = {
+            one.node: ("lazy result" if one.call.map and one.call.map.lazy else "result", str(self._path_of(one)))
+            for one in step.inputs
+            if one.node in self.published
+        }
         found: list[frozenset[str] | None] = []
 
         def outside(value: object) -> tuple[Any, ...] | None:

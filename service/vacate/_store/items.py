@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
     key: bytes
     files: bytes  # the state of its output_dir
-    index: int  # type: ignore[assignment]
+    index: int  # type: ignore[assignment]  # in a batch, that of its first item
     offset: int
     length: int
     spool: int

@@ -1,17 +1,15 @@
 """Beam's inference DoFn, as a worker runs it: one model for the worker's life, and batches that shrink to fit."""
 
 import functools
-import gc
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.ml.inference import base
 
-from vacate_stages import frameworks
 from vacate_stages.limits import oom_detection
+from vacate_stages.process import batches
 
-from .._events import log
 from ._journal import Journal
 from ._step import dead_letter
 
@@ -88,23 +86,14 @@ class Infer(base._RunInferenceDoFn):  # type: ignore[misc]
         """If the watchdog ends the worker, the journal says how many rows were too many."""
         if isinstance(batch, Mapping) or not hasattr(batch, "__getitem__") or len(batch) < 2:
             return list(run(batch, model, inference_args))
-        entry, done, predictions = self.journal.read(), 0, list[Any]()
-        rows = entry.rows or min(len(batch), entry.most_rows or len(batch))
-        while done < len(batch):
-            self.journal.change(rows=rows)
-            part: Sequence[Any] = batch if rows >= len(batch) else batch[done : done + rows]
-            try:
-                predictions += list(run(part, model, inference_args))
-                done += rows
-                continue
-            except Exception as error:
-                if len(part) == 1 or oom_detection.can_get_more() or not oom_detection.is_out_of_memory(error):
-                    self.journal.change(rows=len(part))
-                    raise
-            rows = (len(part) + 1) // 2
-            gc.collect()  # out here, the failed frames no longer hold their tensors
-            for framework in frameworks.in_use():
-                framework.release_cache()
+
+        def run_part(part: slice) -> list[Any]:
+            self.journal.change(rows=(count := part.stop - part.start))
+            return list(run(batch if count == len(batch) else batch[part], model, inference_args))
+
+        entry = self.journal.read()
+        first = entry.rows or min(len(batch), entry.most_rows or len(batch))
+        predictions, rows = batches.in_parts(run_part, len(batch), first)
         self._rows_that_fitted = rows if rows < len(batch) else 0
         return predictions
 
@@ -112,7 +101,7 @@ class Infer(base._RunInferenceDoFn):  # type: ignore[misc]
         """Note that a batch is over: the watchdog has let it pass, or it has `failed` by ending an earlier worker."""
         rows, self._rows_that_fitted = self._rows_that_fitted, 0
         if rows and rows != self.journal.read().most_rows:
-            log.warning("vacate: a batch ran out of memory, so the model now gets at most %d rows at once", rows)
+            batches.warn_of(rows)
             self.journal.change(most_rows=rows)
         if collector := self._metrics_collector:
             collector.update_metrics_with_cache()

@@ -51,6 +51,7 @@ class PoolUse(NamedTuple):
 
     now: int
     peak: int = 0
+    limit: int = 0  # if it has one of its own
 
 
 class Library:
@@ -177,6 +178,10 @@ class Framework(Library):
     def writer_types(self) -> list[type]:
         """Its file objects that lose data unless they are closed."""
         return []
+
+    def by_itself(self, row: Any) -> Any:
+        """One row of a batch's result, in a form that does not pickle the whole batch along."""
+        return row
 
     def to_host(self, value: Any) -> Any:
         """A stand-in for `value` that needs no GPU, or NotImplemented if it needs none itself."""

@@ -79,7 +79,8 @@ class Jax(Framework):
     def pool_uses(self) -> list[PoolUse]:
         backend = sys.modules["jax"]._src.xla_bridge._backends.get("cuda")
         books = (device.memory_stats() or {} for device in (backend.local_devices() if backend else ()))
-        return [PoolUse(one.get("bytes_in_use", 0), one.get("peak_bytes_in_use", 0)) for one in books]
+        names = "bytes_in_use", "peak_bytes_in_use", "bytes_limit"
+        return [PoolUse(*(one.get(name, 0) for name in names)) for one in books]
 
     def to_host(self, value: Any) -> Any:
         jax = sys.modules["jax"]

@@ -243,7 +243,12 @@ class Torch(Framework):
 
     def pool_uses(self) -> list[PoolUse]:
         cuda = sys.modules["torch"].cuda
-        return [PoolUse(cuda.memory_allocated(one)) for one in range(cuda.is_initialized() and cuda.device_count())]
+        devices = range(cuda.is_initialized() and cuda.device_count())
+        books = (cuda.memory_stats_as_nested_dict(one)["allocated_bytes"]["all"] for one in devices)
+        return [PoolUse(one["current"], one["peak"]) for one in books]
+
+    def by_itself(self, row: Any) -> Any:
+        return row.detach().clone() if isinstance(row, sys.modules["torch"].Tensor) else row
 
     def to_host(self, value: Any) -> Any:
         torch = sys.modules["torch"]

@@ -33,7 +33,8 @@ def collect(tree: Iterable[Process], send: Callable[[Process, int], None], *, ru
             send(process, SAFELY)
         written = _answers(files, _SECONDS_FOR_PYTHON * (5 if runs_on else 1))
         # The main thread of each of these runs no Python now, so it is safe to read. So are others that are asleep.
-        silent = {one: files[one] for one in files if not written[one] and _has_signal(one.pid, "SigCgt", ALL_AT_ONCE)}
+        ready = (one for one in files if not written[one] and processes.has_signal(one.pid, "SigCgt", ALL_AT_ONCE))
+        silent = {one: files[one] for one in ready}
         for process in silent:
             is_risky = runs_on and _ticks_of_other_threads(process.pid) != ticks[process]
             send(process, MAIN_AT_ONCE if is_risky else ALL_AT_ONCE)
@@ -47,7 +48,7 @@ def _answers(files: Mapping[Process, BinaryIO], seconds: float) -> dict[Process,
         time.sleep(_POLL_SECONDS)
         for process in list(waiting):
             # The kernel blocks a signal while its handler runs.
-            is_writing = any(_has_signal(process.pid, "SigBlk", one) for one in (ALL_AT_ONCE, MAIN_AT_ONCE))
+            is_writing = any(processes.has_signal(process.pid, "SigBlk", one) for one in (ALL_AT_ONCE, MAIN_AT_ONCE))
             is_over = not processes.still_alive(process) or (written[process] and not is_writing)
             written[process] += (more := files[process].read())
             if is_over and not more:
@@ -63,13 +64,6 @@ def _open_dump_file(pid: int) -> BinaryIO | None:
                     (file := open(entry.path, "rb")).seek(0, os.SEEK_END)  # noqa: SIM115 - the caller closes it
                     return file
     return None
-
-
-def _has_signal(pid: int, field: str, number: int) -> bool:
-    with contextlib.suppress(OSError):
-        signals = re.search(rf"\n{field}:\s+(\w+)".encode(), processes.read_file(pid, "status"))
-        return bool(signals and int(signals[1], 16) >> (number - 1) & 1)
-    return False
 
 
 def _ticks_of_other_threads(pid: int) -> int:

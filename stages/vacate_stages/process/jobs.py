@@ -1,6 +1,7 @@
 """Run one job in a worker: load its request, call it to its very end, and store its value."""
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -14,6 +15,7 @@ from ..messages import CHECKPOINT_VARIABLE, OUTPUT_VARIABLE, Failure, Job, Seale
 from ..reads import handed_on, recording
 from ..transport import failures, spool, values
 from ..transport.pickle_errors import TransportError
+from .batches import Batches
 
 
 class Jobs:
@@ -41,6 +43,7 @@ class Jobs:
         self._cwd: str | None = None
         self._output_dir = ""
         self._modules = 0
+        self._batches = Batches()
         self._spool: spool.Writer | None = None
         self._runner: Any = None  # one event loop for all jobs, since a cached client belongs to its loop
 
@@ -99,7 +102,11 @@ class Jobs:
         self.placer.check()
         if self.noter and job.item is None:
             self.noter.note_given((args, kwargs))
-        value = (function if callable(function) else self._target(function))(*args, **kwargs)
+        target = function if callable(function) else self._target(function)
+        if job.batch:
+            rows = self._batches.run(functools.partial(self._to_its_end, target), [one[job.batch] for one in args])
+            return self._store_items(job, rows)
+        value = target(*args, **kwargs)
         if inspect.iscoroutine(value):
             value = self._await(value)
         self._leave_if_forked()
@@ -113,11 +120,18 @@ class Jobs:
             return Sealed("")
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             return self._store_yielded(job, (self._note_value(job, one) for one in self._produced(value)))
-        if job.item is None:
-            job = job._replace(feeds_a_map=False)  # a list that is returned whole has no earlier and later values
-        self._note_value(job, value)
+        if job.item is not None:
+            return self._store_items(job, [value])
+        self._note_value(job._replace(feeds_a_map=False), value)  # a whole list has no earlier and later values
         self.handed_on.show()
-        return self._store(job, value)
+        temporary = job.result_to == "caller"
+        return Sealed(job.result, temporary, values.dump_result(value, Path(job.result), temporary=temporary))
+
+    def _to_its_end(self, function: Callable[..., Any], *args: Any) -> Any:
+        value = function(*args)
+        value = self._await(value) if inspect.iscoroutine(value) else value
+        self._leave_if_forked()
+        return list(self._produced(value)) if inspect.isgenerator(value) or inspect.isasyncgen(value) else value
 
     def _note_value(self, job: Job, value: Any) -> Any:
         if self.noter and not (value is None or type(value) in (int, float, bool)):
@@ -135,12 +149,15 @@ class Jobs:
             return getattr(self._kept, name[1])
         return lambda: (True, None) if callable(found := getattr(self._kept, name[1])) else (False, found)
 
-    def _store(self, job: Job, value: Any) -> Sealed:
-        if job.result_to == "spool":
-            self._spool = self._spool or spool.Writer(Path(job.result))
-            return Sealed(job.result, location=self._spool.add(value))
-        temporary = job.result_to == "caller"
-        return Sealed(job.result, temporary, values.dump_result(value, Path(job.result), temporary=temporary))
+    def _store_items(self, job: Job, items: list[Any]) -> Sealed:
+        for value in items:
+            self._note_value(job, value)
+        self.handed_on.show()
+        return self._add_to_spool(job, items)
+
+    def _add_to_spool(self, job: Job, items: list[Any]) -> Sealed:
+        self._spool = self._spool or spool.Writer(Path(job.result))
+        return Sealed(job.result, locations=list(map(self._spool.add, items)))
 
     def _store_yielded(self, job: Job, produced: Iterator[Any]) -> Sealed:
         if job.result_to != "spool":
@@ -148,7 +165,7 @@ class Jobs:
             return Sealed(job.result, job.result_to == "caller")
         spool.dump_all(produced, draft := Path(f"{job.result}-yielded"))
         try:
-            return self._store(job, values.load_result(draft))
+            return self._add_to_spool(job, [values.load_result(draft)])
         finally:
             values.remove(draft)
 
@@ -185,5 +202,4 @@ def run_to_the_end(value: Any) -> Any:
     """What a worker would make of a function's return value, in this process."""
     jobs = Jobs(lambda: None)
     with contextlib.closing(jobs):
-        value = jobs._await(value) if inspect.iscoroutine(value) else value
-        return list(jobs._produced(value)) if inspect.isgenerator(value) or inspect.isasyncgen(value) else value
+        return jobs._to_its_end(lambda: value)

@@ -6,6 +6,7 @@ One thread, one loop, no user code. The next worker is forked before it is neede
 import contextlib
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from vacate_monitors.processes import Process
 
 from ..locating import stacks
 from ..messages import Begin, Deadline, Ended, Ready, Signal, Stop
-from . import reaper, worker
+from . import handling, reaper, worker
 from .channel import Channel
 from .descriptors import Private, adopt
 
@@ -48,11 +49,13 @@ def _serve_one(channel: Channel, children: reaper.Reaper, scratch: list[str]) ->
             kept += map(adopt, fds)
             if isinstance(message, Begin):
                 begin = message
+                while signal.sigtimedwait(handling.WARNINGS, 0):  # those came before this worker's time
+                    pass
                 scratch += filter(None, [message.scratch])
             elif isinstance(message, Deadline) and begin:
                 deadline = None if message.seconds is None else time.monotonic() + message.seconds
-            elif isinstance(message, Signal) and begin and (process := processes.find(pid)):
-                reaper.send(process, message.number)
+            elif isinstance(message, Signal) and begin:
+                _pass_on(message)
             elif isinstance(message, Stop) and begin:  # before Begin, it was meant for the last worker
                 break
             wanted = message is not None
@@ -73,6 +76,14 @@ def _serve_one(channel: Channel, children: reaper.Reaper, scratch: list[str]) ->
     ended = Ended(children.exits.get(pid), strays, began, timed_out, dumps=dumps)
     children.exits.clear()
     return channel.send(ended) and wanted
+
+
+def _pass_on(order: Signal) -> None:
+    """Not if it has gone to every process of the job, since the worker would then get it twice."""
+    if not (order.number in handling.WARNINGS and signal.sigtimedwait([order.number], handling.SPREADING_SECONDS)):
+        for process in filter(None, map(processes.find, order.pids)):
+            if processes.is_within(process.pid, os.getpid()):
+                reaper.send(process, order.number)
 
 
 def _fork_worker(channel: Channel) -> int:

@@ -15,7 +15,7 @@ from vacate_monitors.processes import Process
 
 from ..messages import Ended, KilledProcess, Unforkable
 from ..preload import heap, importing
-from . import finishing, reaper, supervisor, worker
+from . import finishing, handling, reaper, supervisor, worker
 from .channel import Channel
 
 
@@ -25,9 +25,10 @@ def main(control_fd: int, caller_pid: int) -> None:
     request, _ = control.receive()
     if caller is None or request is None:
         return
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.pthread_sigmask(signal.SIG_SETMASK, handling.WARNINGS)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    handling.note_sigterm()
     sys.path += [entry for entry in request.path if entry not in sys.path]
     answer = importing.load(request, caller)
     if isinstance(answer, Unforkable):

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
@@ -65,7 +66,7 @@ class Setup:
     descriptors: Sequence[int]  # the worker gets copies of these
     before_relaying: Callable[[], None]  # what follows runs the user's streams and handlers, and may block
     on_progress: Callable[[str, int | None, int | None], None]
-    on_growth: Callable[[], bool]  # says whether the worker may go on
+    on_growth: Callable[[Grew], Literal["go on", "leave", "stay paused"]]
     on_importing: Callable[[str], None]
     keep_warm: KeepWarm | None = None
     ended: str | None = None  # a file for the supervisor to make once the tree is dead
@@ -170,8 +171,9 @@ class ProcessTree:
         if pause:
             pause.close()
 
-    def signal(self, number: int) -> None:
-        self._worker.supervisor.send(Signal(number))
+    def signal(self, number: int, pids: Sequence[int] = ()) -> None:
+        """By default it is for the worker."""
+        self._worker.supervisor.send(Signal(number, tuple(pids) or (self.pids.worker,)))
 
     def stop(self) -> None:
         self._worker.supervisor.send(Stop())
@@ -244,7 +246,9 @@ class ProcessTree:
             self._pause = Channel(fds[0]) if fds else None
             if isinstance(message, Leaving):
                 self.leaving = message
-            elif self.ended or self._setup.on_growth():
+            elif (answer := "go on" if self.ended else self._setup.on_growth(message)) != "stay paused":
+                if answer == "leave" and self._pause:
+                    self._pause.send(Finish())
                 self.let_go_on()
 
     def note(self, text: str) -> None:

@@ -30,6 +30,7 @@ from ..messages import (
     Done,
     Failure,
     Fallback,
+    Finish,
     Grew,
     Importing,
     Job,
@@ -41,7 +42,7 @@ from ..messages import (
 from ..preload import importing, libraries
 from ..reads import recording
 from ..transport import displays, failures, logs, output, values, warning_relay
-from . import counting, coverage_relay, debugging, finishing, reaper, tagging, threads, writers
+from . import counting, coverage_relay, debugging, finishing, handling, reaper, tagging, threads, writers
 from .channel import Channel, readable
 from .growth import Growth
 from .jobs import Jobs
@@ -98,6 +99,7 @@ def serve(channel: Channel, supervisor: int) -> None:
     if os.getppid() != supervisor:
         return
     os.setpgid(0, 0)  # so that a stage's `kill 0` stays among its own
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, handling.WARNINGS)
     _reseed()
     stack_dumps.install()
     inherited, preloaded = dict(os.environ), libraries.imported()
@@ -153,7 +155,8 @@ class _Worker:
             began = time.monotonic()
             if job.warning_filters is not None:
                 self._warnings.apply(job.warning_filters)
-            done = Done(self._unusable or run(job), generators=self._jobs.generator_states)
+            answer = self._unusable or run(job)
+            done = Done(answer, after_sigterm=handling.had_sigterm, generators=self._jobs.generator_states)
             if self.must_leave or self._must_end_after(job, done):
                 last = done
             else:
@@ -161,8 +164,8 @@ class _Worker:
                     self._idling.note_sources()
                     self._send_coverage()
                 done = done._replace(began=began, ended=time.monotonic())
-                self.check_growth(done.ended - began)
-                last, answered = None if self.channel.send(done) else done, answered + 1
+                self.check_growth(done.ended - began, items=answered)
+                last, answered = None if not self.must_leave and self.channel.send(done) else done, answered + 1
         used = libraries.imported() - preloaded
         failure = self._finish(failed=bool(last and last.failure))
         self._send_coverage()
@@ -194,10 +197,12 @@ class _Worker:
         if self._coverage:
             self.channel.send(self._coverage.so_far())
 
-    def check_growth(self, seconds: float, before_waiting: Callable[[], object] = lambda: None) -> None:
+    def check_growth(
+        self, seconds: float, before_waiting: Callable[[], object] = lambda: None, items: int = -1
+    ) -> None:
         if self._growth.noticed(seconds):
             before_waiting()
-            self._pause(Grew())
+            self._pause(Grew(items, self._growth.pools))
 
     def _finish(self, *, failed: bool) -> Failure | None:
         failure = None
@@ -258,7 +263,10 @@ class _Worker:
             with contextlib.closing(theirs):
                 sent = self.channel.send(message, [theirs.fileno()])
             while question := ours.receive()[0]:
-                ours.send(counting.count(question))
+                if isinstance(question, Finish):
+                    self.must_leave = True
+                else:
+                    ours.send(counting.count(question))
         return sent
 
     def leave(self, leaving: Leaving) -> None:

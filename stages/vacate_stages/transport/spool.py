@@ -116,8 +116,10 @@ def load_one(path: Path, offset: int, length: int) -> Any:
         return pickle.loads(mapped[offset:], buffers=map(bytearray, _buffers(memoryview(mapped), offset + length)[1]))
 
 
-def as_list(index: memoryview, *spools: memoryview, keep_errors: bool = False) -> list[Any]:
+def as_list(index: memoryview, *spools: memoryview, keep_errors: bool = False) -> Sequence[Any]:
     """All the values. Their large buffers stay in the mapped files."""
+    if values.opens_lazily.get():
+        return Items(index, *spools)
     _check((index, *spools))
     found: list[Any] = []
     # An iterator over the view would hold on to it, and Python crashes when it collects such a pair from a traceback.
@@ -125,6 +127,9 @@ def as_list(index: memoryview, *spools: memoryview, keep_errors: bool = False) -
         number, offset, length = ENTRY.unpack_from(index, at)
         try:
             found.append(_load(spools[number], offset, length, copy=False))
+        except MemoryError:
+            found.clear()
+            raise
         except Exception as cause:
             error = pickle.UnpicklingError(f"the value of item {len(found)} gave {type(cause).__name__}: {cause}")
             if not keep_errors:
@@ -133,13 +138,13 @@ def as_list(index: memoryview, *spools: memoryview, keep_errors: bool = False) -
     return found
 
 
-def as_list_with_errors(index: memoryview, *spools: memoryview) -> list[Any]:
+def as_list_with_errors(index: memoryview, *spools: memoryview) -> Sequence[Any]:
     """The same, with an exception in the place of a value that cannot be read."""
     return as_list(index, *spools, keep_errors=True)
 
 
 class Items(Sequence[Any]):
-    """What a generator stage has yielded. Each value is read from disk when it is asked for, as a new copy."""
+    """The values of a generator stage or a lazy map. Each is read from disk when it is asked for, as a new copy."""
 
     def __init__(self, index: Any, *spools: Any) -> None:
         self._index, *self._spools = (memoryview(part).toreadonly() for part in (index, *spools))
@@ -177,7 +182,7 @@ class Items(Sequence[Any]):
         return self
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} items that a stage yielded>"
+        return f"<{len(self):,} items, each read on demand>"
 
 
 def _check(parts: Iterable[memoryview]) -> None:

@@ -12,6 +12,7 @@ A small value that is read at once need not touch the disk. Its pickle then trav
 """
 
 import contextlib
+import contextvars
 import errno
 import functools
 import inspect
@@ -42,6 +43,7 @@ MOVED_MODULES = {
     "vacate._leases.reservation": "vacate._core.reservation",
 }
 ALIGNMENT = 64
+TOO_LARGE = "does not fit in RAM. If it is a map's, give that map lazy=True, which reads each value on demand"
 CANNOT_OPEN = "could not open its input"  # in a message, before that input's path
 _NO_SUCH_PART = "vacate: there is no such part as"
 _MOST_INLINE = 32 << 10
@@ -324,12 +326,18 @@ def _load(path: Path | bytes, keep_open: bool, refer: Callable[[Any], Any] | Non
         return [unpickler.load() for _ in range(count)]
 
 
-def load_result(path: Path | bytes, *, temporary: bool = False) -> Any:
+# A map's value is stored in one way. Whether it opens as a list is decided only then, so that resume ignores `lazy`.
+opens_lazily = contextvars.ContextVar("opens_lazily", default=False)
+
+
+def load_result(path: Path | bytes, *, temporary: bool = False, lazy: bool = False) -> Any:
     """Open a stage's value. A `temporary` one stays usable, and passable, after its files are removed."""
-    if temporary:
-        return _load(path, keep_open=True)[0]
-    with classes.matching_by_name():
-        return _load(path, keep_open=False)[0]
+    before = opens_lazily.set(lazy)
+    try:
+        with contextlib.nullcontext() if temporary else classes.matching_by_name():
+            return _load(path, keep_open=temporary)[0]
+    finally:
+        opens_lazily.reset(before)
 
 
 def part_of(value: Any, keys: Sequence[Any], node: str) -> Any:
@@ -353,9 +361,11 @@ def load_request(request: bytes | str) -> Loaded:
 
     def refer(reference: tuple[Any, ...]) -> Any:
         kind, place, *path = reference
-        if place not in loaded and kind == "result":
+        if place not in loaded and kind in ("result", "lazy result"):
             try:
-                loaded[place] = load_result(Path(place))
+                loaded[place] = load_result(Path(place), lazy=kind == "lazy result")
+            except MemoryError as error:
+                raise TransportError(f"has an input that {TOO_LARGE}") from error
             except Exception as error:
                 raise TransportError(f"{CANNOT_OPEN} {place}: {type(error).__name__}: {error}") from error
         elif place not in loaded:

@@ -19,9 +19,9 @@ from vacate_stages.transport import values
 from ..._errors import StageError, VacateError
 from ..._leases import devices, history
 from ..._report import Report, Seconds, Status
-from .. import direct, request
+from .. import direct, request, scheduler_signals
 from ..admission.deadlocks import DeadlockGuard
-from ..cancel import Cancel
+from ..cancel import Cancel, Level
 from ..context import RunContext
 from ..gate import Destination, Gate, Outcome
 from ..randomness import Streams
@@ -43,6 +43,8 @@ _NO_WORKER = Judgement(Verdict.NO_GPU, "no GPU was used or checked, since there 
 class MapOptions:
     concurrency: int | None
     return_exceptions: bool
+    batch_size: int | None = None
+    lazy: bool = False
     keep_going: bool = False  # a failed item fails the map only once the others are done
 
 
@@ -61,7 +63,8 @@ def call(
         context = dataclasses.replace(context, on_queued=scratch.guard)
         with context.cancel.deferring_signals(), contextlib.closing(Results(scratch.path, temporary=True)) as results:
             outcome = MapRun(spec, first, options, results, direct.SaveWithheld(home), context, streams).take(iterables)
-        return outcome.opened()
+        sealed = outcome.published and outcome.published._replace(lazy=options.lazy)
+        return dataclasses.replace(outcome, published=sealed).opened()
 
 
 def loading(spec: StageSpec, kwargs: Mapping[str, Any]) -> request.Call:
@@ -98,6 +101,8 @@ class MapRun:
             spec, self._items, results, self._gate, context, options.return_exceptions, options.keep_going
         )
         self._readers: list[Reader] = []
+        self._batch_size = options.batch_size
+        self._batch: dict[int, tuple[Any, ...]] = {}  # the items that wait for it to fill, by index
         self._unsent = 0  # items that could not be pickled
         self._read_all, self._lenient = False, options.return_exceptions
 
@@ -134,7 +139,7 @@ class MapRun:
         index, signals, stream = 0, self._outer.cancel, self._results.stream
         while not self._cancel.level:
             self._tell()
-            if not self._items.has_room() or (stream and not stream.has_room_for(index)):
+            if not self._batch and (not self._items.has_room() or (stream and not stream.has_room_for(index))):
                 continue
             if self._readers and not all(one.is_ready() for one in self._readers):
                 continue
@@ -144,28 +149,45 @@ class MapRun:
             finally:
                 signals.lets_signals_through = False
             if item is None:
+                self._send_batch()
                 self._progress.total, self._read_all = index, True
                 return
             if self._results.recall(index, item):
                 self._progress.reused += 1
                 if not reach.ATOMS.issuperset(map(type, item)):  # a later item must not repeat its numbers
                     self._streams.claim(values.survey(item).generators, (self._place, index))
+            elif self._batch_size:
+                self._batch[index] = item
+                if len(self._batch) == self._batch_size:
+                    self._send_batch()
             else:
-                self._send(index, item)
+                self._send([index], item)
             index += 1
         self._workers.stop(None)
 
-    def _send(self, index: int, item: tuple[Any, ...]) -> None:
-        spec, first, path = self._spec, self._first, Path(f"{self._first.inputs}-item-{index}")
+    def _send_batch(self) -> None:
+        batch, self._batch = self._batch, {}
+        if batch:
+            self._send(list(batch), tuple(map(list, zip(*batch.values(), strict=True))))
+
+    def _send(self, rows: list[int], item: tuple[Any, ...]) -> None:
+        """With `batch_size`, the `item` has a list for each argument."""
+        spec, first, index = self._spec, self._first, rows[0]
+        path = Path(f"{first.inputs}-item-{index}")
         try:
             written = request.write(
                 spec, (None, item, {}), path, index, borrow=first.temporary, called=spec.function, placed=first.placed
             )
         except StageError as error:
+            if len(rows) > 1:  # so that only the row that cannot be pickled fails
+                for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+                    self._send(rows[half], tuple(one[half] for one in item))
+                return
             self._unsent += 1
             return self._workers.fail_item(index, error)
         starts = self._streams.starts({**first.generators, **written.pickler.generators}, (self._place, index))
-        self._items.add(Item(index, written.request, spec.options.retries, Inherited(None, starts)))
+        part = slice(0, len(rows)) if self._batch_size else None
+        self._items.add(Item(rows, written.request, spec.options.retries, Inherited(None, starts), part))
         if len(self._workers.threads) < min(self._most, self._items.added - self._items.finished):
             libraries = request.all_libraries(first.libraries, written.libraries(None))
             self._workers.add(dataclasses.replace(first, libraries=libraries))
@@ -176,13 +198,15 @@ class MapRun:
         if self._results.stream:
             self._results.stream.total = self._progress.total
         self._progress.failed = self._workers.failed_items
-        self._progress.tell(self._items.finished + self._unsent, last=last)
+        self._progress.tell(self._items.finished_rows + self._unsent, last=last)
 
     def _outcome(self) -> Outcome:
         spec, workers = self._spec, self._workers
         workers.settle()
         self._streams.drawn.update(*(one.drawn for one in workers.endings))
         error, whole = workers.failure, self._read_all and self._items.finished == self._items.added
+        if error is None and not whole and self._cancel.level is Level.DRAIN:
+            error = self._cancel.interruption or scheduler_signals.terminated()
         if not workers.endings and (error or not whole):
             skipped = Outcome(Report(stage=spec.name, status=Status.SKIPPED, kind="map"))
             return Outcome.never_ran(spec.name, error, "map") if error else skipped
@@ -233,7 +257,7 @@ class MapRun:
             seconds=seconds,
             output_dir=files if os.path.isdir(files) else None,
             kind="map",
-            calls=self._items.finished + self._unsent + self._progress.reused,
+            calls=self._items.finished_rows + self._unsent + self._progress.reused,
         )
         return dataclasses.replace(ending, report=report)
 

@@ -89,10 +89,11 @@ class Results:
     def worker_started(self, worker: int, baselines: list[DeviceBaseline]) -> None:
         pass
 
-    def item_done(self, index: int, worker: int, number: int, location: spool.Location) -> None:
+    def item_done(self, index: int, job: int, worker: int, number: int, location: spool.Location) -> None:
+        """`job` is the index of the first item of its batch, or its own. The folder and the reads go by that."""
         self.place(index, number, location)
 
-    def take_back(self, index: int) -> None:
+    def take_back(self, index: int, job: int) -> None:
         """The item was done, and will be done again."""
 
     def forget(self, index: int) -> None:

@@ -4,14 +4,16 @@ import collections
 import contextvars
 import dataclasses
 import itertools
+import math
 import shutil
 import threading
 from pathlib import Path
 
 from vacate_stages.messages import Job, Sealed
+from vacate_stages.process import batches
 from vacate_stages.transport import exceptions, values
 
-from ..._errors import VacateError
+from ..._errors import MemoryLimitError, VacateError
 from ..._report import Report, Status
 from ..cancel import Level, NotStarted
 from ..context import RunContext, Worker
@@ -56,6 +58,7 @@ class Workers:
         self.numbers = itertools.count()
         self.running: set[int] = set()  # of the threads, by their places in `threads`
         self.queued: set[int] = set()
+        self.most_rows = math.inf  # in a batch, once one has been ended for its memory
         self.may_measure = spec.options.learns_budget
         self.lock = threading.Lock()
         self._passed_over: list[tuple[BaseException, int]] = []
@@ -63,7 +66,7 @@ class Workers:
 
     @property
     def stopped(self) -> bool:
-        return self.context.cancel.level >= Level.STOP
+        return self.context.cancel.level >= Level.DRAIN
 
     def add(self, request: Request) -> None:
         work = [_WorkerThread(self, len(self.threads), request).keep_filled]
@@ -75,7 +78,8 @@ class Workers:
         with self.lock:
             if self.failure is None and not self.stopped:
                 self.failure, self.failed_item = failure, item
-            self.context.cancel.raise_to(Level.STOP)
+            if self.context.cancel.level is not Level.DRAIN:  # or else its workers are saving their checkpoints
+                self.context.cancel.raise_to(Level.STOP)
 
     def fail_item(self, index: int, error: BaseException) -> None:
         if f"item {index} of" not in str(error.args[:1]):
@@ -153,7 +157,7 @@ class _WorkerThread:
 
     def _serve(self, worker: Worker) -> None:
         workers = self._all
-        workers.context.cancel.heeds = Level.STOP  # a map that has begun is finished, like any running stage
+        workers.context.cancel.heeds = Level.DRAIN  # a map that has begun is finished, like any running stage
         with workers.lock:
             self._number, self._lease = next(workers.numbers), worker.lease_id
             # A map that has begun waits again for as long as it takes, so that its items are not lost.
@@ -181,6 +185,9 @@ class _WorkerThread:
         while self._kept or in_hand or has_work():
             while item := self._kept or (not (in_hand and worker.must_give_way) and workers.items.take(len(in_hand))):
                 self._kept = None
+                if len(item.indices) > workers.most_rows:
+                    workers.items.put_back(workers.items.split(item))
+                    continue
                 in_hand.append(item)
                 checkpoint = f"{checkpoints}/{workers.results.checkpoint_name(item.index)}"
                 job = Job(
@@ -196,6 +203,7 @@ class _WorkerThread:
                     and request.watching._replace(worker=self._number, job=item.index, spelled=(), words=()),
                     feeds_a_map=request.feeds_a_map,
                     item=item.index,
+                    batch=item.part,
                 )
                 worker.send(job, item.index)
             if not in_hand:
@@ -248,18 +256,22 @@ class _WorkerThread:
             return False
         items = collections.deque([*done, *self._in_hand, *filter(None, [self._kept])])
         for item in done:
-            workers.results.take_back(item.index)
+            for index in item.indices:
+                workers.results.take_back(index, item.index)
         for item in items:
             shutil.rmtree(self._request.output_dir / str(item.index), ignore_errors=True)
-        workers.items.put_back(items, finished=len(done))
+        workers.items.put_back(items, finished=done)
         done.clear()
         self._in_hand.clear()
         self._kept = self._spool = None  # the lost worker may still be writing to its spool
         return True
 
     def _forget(self, item: Item) -> None:
-        self._all.results.forget(item.index)
-        if isinstance(item.request, str):
+        for index in item.indices:
+            self._all.results.forget(index)
+        with self._all.lock:
+            is_last = item.is_last_part()
+        if is_last and isinstance(item.request, str):
             values.remove(Path(item.request))
 
     def _is_tried_again(self, item: Item, ended: WorkerExit) -> bool:
@@ -281,14 +293,32 @@ class _WorkerThread:
         return True
 
     def _finish(self, item: Item, answer: Sealed | BaseException, seconds: float | None) -> None:
+        workers, rows = self._all, item.indices
         if isinstance(answer, Sealed):
-            assert answer.location and self._spool is not None
-            self._all.results.item_done(item.index, self._number, self._spool, answer.location)
+            assert self._spool is not None
+            for index, location in zip(rows, answer.locations, strict=True):
+                workers.results.item_done(index, item.index, self._number, self._spool, location)
+        elif len(rows) > 1 and (workers.goes_on or isinstance(answer, MemoryLimitError)):
+            return self._try_halves(item, answer)
         else:
-            self._all.fail_item(item.index, answer)
+            if isinstance(answer, MemoryLimitError):  # then it was this row, and not the size of its batch
+                workers.most_rows = math.inf
+            if len(rows) > 1:
+                exceptions.add_note(answer, f"vacate: that was a batch of {len(rows)} items, up to item {rows[-1]}.")
+            workers.fail_item(item.index, answer)
         if self._unverified is not None and isinstance(answer, Sealed):
             self._unverified.append(item)
         else:
             self._forget(item)
         if isinstance(answer, Sealed) or self._all.goes_on:
-            self._all.items.finish(seconds)
+            self._all.items.finish(item, seconds)
+
+    def _try_halves(self, item: Item, error: BaseException) -> None:
+        """Only a row that fails alone is an error."""
+        workers = self._all
+        shutil.rmtree(self._request.output_dir / str(item.index), ignore_errors=True)
+        halves = workers.items.split(item)
+        if isinstance(error, MemoryLimitError) and len(halves[0].indices) < workers.most_rows:
+            workers.most_rows = len(halves[0].indices)
+            batches.warn_of(len(halves[0].indices))
+        workers.items.put_back(halves)

@@ -1,6 +1,7 @@
 """Turn the way a worker ended into the error that the caller gets."""
 
 import signal
+from typing import get_args
 
 from vacate_monitors.units import format_size
 from vacate_stages.limits.caps import LEAST_ALLOWANCE, PREALLOCATE
@@ -21,6 +22,7 @@ from ..._report import Report
 from ..._text import plain
 from ..spec import StageSpec
 from .budgets import Breach
+from .leaks import Kind, Leaks
 
 _RETRY = "If that is a passing fault, set retries."
 _ONE_PIECE = (
@@ -48,6 +50,12 @@ def add_whereabouts(error: BaseException, spec: StageSpec, report: Report) -> No
         advice = "profile=True (--profile) shows which lines take the memory."
         text = f"these lines took the most memory.\n{report.lines}" if spec.options.profile else advice
         exceptions.add_note(error, f"vacate: {text}")
+
+
+def add_what_was_left(error: MemoryLimitError, leaks: Leaks) -> None:
+    for kind in get_args(Kind):
+        if left := leaks.left(kind):
+            exceptions.add_note(error, f"vacate: earlier items had left {format_size(left)} of {kind} in its worker.")
 
 
 def of_death(spec: StageSpec, ended: Ended) -> BaseException:

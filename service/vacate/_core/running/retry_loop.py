@@ -13,6 +13,7 @@ from ..._errors import MemoryLimitError, StageCancelledError, StageCrashedError,
 from ..._events import ALSO_AN_EVENT, EventKind, log
 from ..._leases import history
 from ..._report import Report, Status
+from .. import scheduler_signals
 from ..admission.allotment import within_allotment
 from ..cancel import Level, NotStarted
 from ..context import RunContext, Worker
@@ -90,7 +91,9 @@ class RetryLoop:
 
     def _start(self, request: Request | None) -> Worker | None:
         try:
-            if request and (executor := self.context.executor):
+            if request and scheduler_signals.is_ending():
+                self.refusal = scheduler_signals.terminated()
+            elif request and (executor := self.context.executor):
                 self.worker = executor.open(self.spec, request, self.context)
             elif request:
                 self.worker = WorkerRun.open(within_allotment(self.spec), request, self.context)
@@ -114,6 +117,9 @@ class RetryLoop:
         if worker is None:
             return None
         self.exits.append(ended := worker.close())
+        if ended.notice:
+            log.warning("vacate: %s", ended.notice, extra=ALSO_AN_EVENT)
+            self.context.emit(EventKind.WAITING, ended.notice)
         if ended.error:
             diagnosis.add_whereabouts(self.context.cancel.interruption or ended.error, self.spec, ended.report)
         if all(one.judgement.clear for one in self.exits) and not ended.while_idle:

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.family import Family
@@ -19,7 +19,7 @@ from vacate_monitors.verdict import Judgement, Verdict, combine
 from vacate_monitors.watch import DeviceWatch, UnreadableError
 from vacate_stages.limits import oom_detection
 from vacate_stages.locating import stacks
-from vacate_stages.messages import Done, Failure, Fallback, Finish, Job, KeepWarm, KilledProcess, Sealed
+from vacate_stages.messages import Done, Failure, Fallback, Finish, Grew, Job, KeepWarm, KilledProcess, Sealed
 from vacate_stages.process import descriptors, launcher
 from vacate_stages.process.tree import ProcessTree, Setup
 
@@ -31,6 +31,7 @@ from ..._lines import Lines
 from ..._report import Report, Seconds, Status
 from ..._store import publishing
 from ..._store.files import encodable
+from .. import scheduler_signals
 from ..admission.placement import Placement
 from ..cancel import Level
 from ..context import RunContext
@@ -40,8 +41,10 @@ from ..spec import Outgrown, StageSpec
 from ..verification import Verification, await_release, tell_others, with_holders
 from ..worker_exit import WorkerExit
 from . import diagnosis, preloads, user_warnings
+from .leaks import Leaks
 from .monitor import Monitor
 from .profile import Profile
+from .sigterm import Sigterm
 from .watchdog import Watchdog, host_budget
 from .worker_counts import WorkerCounts
 
@@ -91,6 +94,9 @@ class WorkerRun:
         self._watchdog = Watchdog(tree, place, self._sampler, counts, context.cancel)
         self._monitor = Monitor(tree, self._sampler, counts, self._watchdog)
         self._profile = Profile() if spec.options.profile else None
+        self._leaks = Leaks(self._sampler, place.budgets)
+        self._sigterm = Sigterm(spec, tree, lambda: bool(self._unanswered))
+        self._was_late = False  # it has given a value after SIGTERM, which must not pass for a whole one
         self._stack: str | None = None
         self._left_running: list[KilledProcess] = []  # when the worker had run its last job
         self._warnings = user_warnings.callers_own_memory(place, watches)
@@ -157,13 +163,20 @@ class WorkerRun:
             before_relaying=self._monitor.start,
             on_progress=functools.partial(self._context.emit, EventKind.PROGRESS),
             on_importing=functools.partial(preloads.prepare_for_next, spec, first.libraries),
-            on_growth=self._monitor.look_now,
+            on_growth=self._on_growth,
             keep_warm=KeepWarm(idle, str(eviction.asked) if eviction else None) if idle else None,
             ended=str(eviction.ended) if eviction else None,
             listener=(listener := self._context.listener()),
             marks_items=listener is not None and spec.service.has_items,
         )
         self._tree.start(setup)
+        scheduler_signals.listeners.add(self._sigterm)
+
+    def _on_growth(self, grew: Grew) -> Literal["go on", "leave", "stay paused"]:
+        if not self._monitor.look_now():
+            return "stay paused"
+        is_replaceable = grew.items >= 0 and not self._spec.service.keeps_state
+        return "leave" if is_replaceable and self._leaks.must_leave(grew) else "go on"
 
     def submit(self, job: Job, loan: Loan | None = None) -> Sealed | BaseException | None:
         self.send(job)
@@ -204,7 +217,9 @@ class WorkerRun:
                     self._heartbeat, running = now, now - self._unanswered[0].at
                     self._context.emit(EventKind.PROGRESS, f"running for {running:.0f} s; {self._usage()}")
             if tree.done and self._is_whole(tree.done[0]):
-                return self._answer(tree.done.popleft())
+                is_late = self._is_late(tree.done[0])
+                answer = self._answer(tree.done.popleft())
+                return None if is_late else answer
         except BaseException as error:
             self._error = self._error or error
         return None
@@ -221,13 +236,19 @@ class WorkerRun:
             return False
         return stopped_at is None or done.ended < stopped_at
 
+    def _is_late(self, done: Done) -> bool:
+        """A direct call gets such a value, as a plain call would. A graph or a map must not keep it as finished."""
+        job = self._unanswered[0].job if self._unanswered else None
+        self._was_late |= bool(job and (job.watching or job.item is not None) and self._sigterm.came_before(done))
+        return self._was_late
+
     def _answer(self, done: Done) -> Sealed | BaseException:
         sent, self.last_job_seconds, self._last_done = self._unanswered[0], done.ended - done.began, done
         if self._spec.options.timeout:
             self._tree.set_deadline(None)
         self._monitor.start()
         answer = self._of_failure(sent, done.answer) if isinstance(done.answer, Failure) else done.answer
-        self._calls += answer != Sealed("")  # loading is no call
+        self._calls += _calls_behind(answer)
         self._unanswered.popleft()
         return answer
 
@@ -271,6 +292,8 @@ class WorkerRun:
                 self.collect()
             self._tear_down()
             error, fallback = self._diagnose()
+            if isinstance(error, MemoryLimitError):
+                diagnosis.add_what_was_left(error, self._leaks)
             outgrown = self._record_peak(error)  # before the lease ends, so that the stages that wait get the budget
             self._context.emit(EventKind.EXITED, "")
             judgement = self._verify()
@@ -279,6 +302,7 @@ class WorkerRun:
             if decided:
                 Verification(self._sampler.gpus, None).close()
         finally:
+            scheduler_signals.listeners.discard(self._sigterm)
             self._place.release(verified=decided)
         timeline = self._watchdog.timeline(self._phases.began)
         timeline |= {"lines": self._profile.for_timeline()} if self._profile else {}
@@ -286,7 +310,7 @@ class WorkerRun:
         warnings += user_warnings.unenforced_budget(self._spec, self._watchdog.budgets.unenforced(self._sampler.gpus))
         last_job = self._tree.leaving and self._tree.leaving.last_job
         sealed = last_job.answer if last_job and isinstance(last_job.answer, Sealed) and error is None else None
-        self._calls += sealed is not None
+        self._calls += _calls_behind(sealed) if sealed else 0
         report = self._report(judgement, Seconds(**self._phases.seconds), self._output_dir)
         return WorkerExit(
             report,
@@ -300,6 +324,7 @@ class WorkerRun:
             while_idle=self._was_idle(),
             outgrown=outgrown,
             is_left_to_next=not decided and self._place.lease is not None,
+            notice=self._leaks.notice and f"{self._spec.who} {self._leaks.notice}",
             drawn=self._tree.leaving.drawn if self._tree.leaving else frozenset(),
         )
 
@@ -314,11 +339,16 @@ class WorkerRun:
         return place.learner.record_peak(
             place.devices,
             place.budgets if place.has_learned_budget else {},
-            watchdog.gpu_peak(),
+            self._peak_to_learn(),
             how="short" if short else "failed" if error else "worked",
             did_work=self._calls > 0 or any(one.job for one in self._unanswered),
             has_doubtful_children=self._family.had_children and not watchdog.stopped_at,
         )
+
+    def _peak_to_learn(self) -> int | None:
+        """A leak at most doubles it. That leaves room for some items before each new worker."""
+        peak, leaked = self._watchdog.gpu_peak(), self._leaks.left("GPU memory")
+        return min(peak, 2 * (peak - leaked)) if peak and leaked < peak and self._leaks.growth("GPU memory") else peak
 
     @property
     def has_measured(self) -> bool:
@@ -390,6 +420,12 @@ class WorkerRun:
             return StageCancelledError(f"{self._spec.who} was cancelled with `vacate cancel`."), None
         if cancel.level >= Level.STOP and not leaving:
             return cancel.interruption or InterruptedError(f"{spec.who} was stopped"), None
+        is_late = self._is_late(leaving.last_job) if leaving and leaving.last_job else self._was_late
+        has_quit = not leaving or (failure and (failure.kind == "exited" or failure.exit_code is not None))
+        if cancel.level is Level.DRAIN and not tree.ended.timed_out and (is_late or has_quit):
+            return cancel.interruption or scheduler_signals.terminated(), None
+        if is_late and not (failure or tree.ended.timed_out):
+            return StageCancelledError(f"{spec.who} returned after SIGTERM, so its value may be only a part."), None
         if tree.ended.supervisor_died or not leaving:
             return diagnosis.of_death(spec, tree.ended), None
         return self._of_failure(sent, failure) if failure else None, fallback
@@ -439,8 +475,15 @@ class WorkerRun:
             gpu_budget_auto=self._spec.options.learns_budget,
             lines=self._profile.lines if self._profile else Lines(),
             stack=self._stack,
+            gpu_growth_bytes=self._leaks.growth("GPU memory"),
+            host_growth_bytes=self._leaks.growth("RAM"),
             gpu_budgets_outgrown=(*(one.budget for one in self._spec.outgrown), *watchdog.outgrown),
         )
+
+
+def _calls_behind(answer: Sealed | BaseException) -> int:
+    """Loading is no call, and each row of a batch is one."""
+    return len(answer.locations) or bool(answer.path) if isinstance(answer, Sealed) else 1
 
 
 def _take_baselines(spec: StageSpec, place: Placement, context: RunContext) -> tuple[Placement, list[DeviceWatch]]:
