@@ -8,7 +8,7 @@ CORE_DEPENDENCIES = $(shell sed -n '/^dependencies = /,/^]/s/^ *\(".*"\),/\1/p' 
 PYTEST_FLAGS := -q --timeout 300
 LONG_TESTS := tests/stages/test_tensorflow.py tests/tft/test_jobs.py tests/tft/test_outputs.py tests/tft/test_places.py
 LONG_TESTS += tests/beam/test_inference.py tests/beam/test_beams_own.py tests/test_docs.py tests/test_installed.py
-LONG_TESTS += tests/tft/test_learning.py tests/testing/test_plugin.py tests/sharing tests/test_soak.py tests/parity
+LONG_TESTS += tests/tft/test_every_day.py tests/tft/test_learning.py tests/testing/test_plugin.py tests/sharing tests/test_soak.py tests/parity
 CORE_TESTS := tests/monitors/test_verdicts.py tests/monitors/test_escapes.py tests/ways_to_run tests/stages/test_teardown.py
 CORE_TESTS += tests/stages/test_like_a_plain_call.py tests/service/test_values.py tests/service/test_exec.py
 CORE_TESTS += tests/stages/test_threads.py tests/stages/test_randomness.py

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,7 +15,7 @@ import pytest
 import typer
 
 import vacate
-from support import ROOT, cli, notebook, python, write
+from support import ROOT, VACATE, cli, kill, notebook, python, wait_for, write
 from vacate._cli import app
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -110,6 +111,22 @@ def test_the_walk_from_nothing_to_a_failing_regression(gpu, pytester, monkeypatc
     pytester.runpytest_subprocess("--vacate-require-gpu", "--junitxml=junit.xml").assert_outcomes(passed=1)
     monkeypatch.setenv("CARELESS", "1")
     pytester.runpytest_subprocess().stdout.fnmatch_lines(["Host memory baseline * exceeded*", "*1 failed*"])
+
+
+def test_the_long_job_is_interrupted_preempted_and_resumed(gpu, program):
+    write("inference.py", blocks("docs/long-jobs.md")[0])
+    command, slow = [*VACATE, "run", "inference.py", "--resume"], os.environ | {"SECONDS_A_BATCH": "0.5"}
+
+    def finished():
+        return sum(path.stat().st_size for path in Path(".vacate/attempts").glob("*/items"))
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        before, process = finished(), program(command, env=slow)
+        wait_for(lambda before=before: finished() > before)
+        kill(process.pid, number)
+        assert process.wait() in (128 + number, -number)
+    printed, events = program(command, env=slow).communicate()
+    assert "Result: 67560" in printed and int(re.search(r"2,000 of 2,000 items, (\d+) reused", events)[1]) >= 3
 
 
 def test_troubleshooting_quotes_messages_that_exist():

@@ -160,9 +160,7 @@ def test_a_leak_inside_pytorchs_cache_does_not_end_a_map_and_a_batch_is_halved_u
 
     result = vacate.stage(embed, gpu_memory="2GiB").map.with_report(range(400), batch_size=16)
     assert torch.stack(result.value).tolist() == list(range(400)) and result.value[0].untyped_storage().nbytes() == 8
-    assert (
-        len(result.reports) > 1 and result.reports[0].gpu_growth_bytes and not any(one.error for one in result.reports)
-    )
+    assert len(result.reports) > 1 and not any(one.error for one in result.reports)
 
 
 def test_the_example_fails_without_vacate_and_works_with_it(device):

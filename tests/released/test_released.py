@@ -221,8 +221,10 @@ def test_a_stored_transform_opens_and_is_applied_to_new_rows():
     files = {"train": [f"{root}/splits/train/part-00000.tfrecord"]}
     stored = dataclasses.replace(stored, transform_dir=f"{root}/transform", files=files)
     assert sorted(stored.vocabularies["word"]) == [*"abcd"] and "word" in stored._repr_html_()
+    statistics = {"mean": 5.07917, "variance": 4.96892, "boundaries": [4.622, 5.842, 6.845]}
+    assert stored.learned == {"x": statistics, "word": {"vocabulary size": 4}}
     again = vacate.tft.transform(stored, jobs.write_rows("rows.csv", 12))
-    assert again.table().equals(stored.table())
+    assert again.table().equals(stored.table()) and again.learned == stored.learned
 
 
 @only_the_latest

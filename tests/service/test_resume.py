@@ -271,6 +271,6 @@ def test_a_release_that_changes_transforms_results_recomputes_its_users_and_noth
 def test_a_change_to_transform_comes_with_a_decision_on_its_revision():
     folder = ROOT / "service/vacate/tft"
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()[:12]
-    assert ((folder / "RESULTS_REVISION").read_text().strip(), digest) == ("3", "3d2cd2521b25"), (
+    assert ((folder / "RESULTS_REVISION").read_text().strip(), digest) == ("3", "ca1b849e772c"), (
         "If any input can now give another result, raise RESULTS_REVISION. Either way, record the new pair here."
     )

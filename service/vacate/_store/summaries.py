@@ -1,8 +1,9 @@
 """What a Transform job read and learned. It is kept with the transform, for notebooks and `vacate report`."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,6 +19,15 @@ class Learned(msgspec.Struct):
     columns: list[str]  # the input columns that its values come from
     what: str
     value: str  # as it is shown
+    numbers: list[int | float] | None = None  # 0.2.0 kept only the text
+
+    def as_data(self) -> Any:
+        """None if only the start of a long list was kept."""
+        numbers = self.numbers
+        if numbers is None and not self.value.endswith(" more"):
+            words = (word.replace(",", "") for word in self.value.split(", ") if word)
+            numbers = [int(word) if word.lstrip("-").isdecimal() else float(word) for word in words]
+        return numbers[0] if numbers and len(numbers) == 1 and self.what != "boundaries" else numbers
 
 
 class Vocabulary(msgspec.Struct):
@@ -35,6 +45,16 @@ class Summary(msgspec.Struct):
 
     def store(self, transform_dir: Path) -> None:
         write_json(transform_dir / _FILE, self)
+
+    def by_column(self) -> dict[str, dict[str, Any]]:
+        """What comes from several columns, or would replace a figure of its column, goes under its step's name."""
+        found: dict[str, dict[str, Any]] = {}
+        for one in self.learned:
+            numbered = (f"{one.step} ({number})" for number in itertools.count(2))
+            names = itertools.chain(one.columns if len(one.columns) == 1 else (), [one.step], numbered)
+            name = next(name for name in names if one.what not in found.get(name, ()))
+            found.setdefault(name, {})[one.what] = one.as_data()
+        return found
 
     def tables(self) -> Iterator[tuple[list[str], list[list[str]]]]:
         """The summary as tables, each with its headings."""

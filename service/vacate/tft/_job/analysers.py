@@ -82,12 +82,10 @@ class Analysers:
                 is_unnamed = step.vocab_filename.endswith(tensor.partition("/temporary")[0].replace("/", "_"))
                 is_free = len(columns) == 1 and self._names_of_vocabularies().count(columns[0]) == 1
                 vocabularies[columns[0] if is_unnamed and is_free else step.vocab_filename] = vocabulary
-                learned.append(Learned(_step(tensor), columns, "vocabulary size", f"{size:,}"))
+                learned.append(Learned(_step(tensor), columns, "vocabulary size", f"{size:,}", [size]))
             elif (what := _statistic(node)) and kept.exists():
-                values = np.load(kept)
-                learned.append(
-                    Learned(_step(tensor), columns, what, _shown(0 - values if what == "minimum" else values))
-                )
+                values = 0 - np.load(kept) if what == "minimum" else np.load(kept)
+                learned.append(Learned(_step(tensor), columns, what, _shown(values), values.ravel().tolist()))
         return learned, vocabularies
 
     def _names_of_vocabularies(self) -> list[str]:

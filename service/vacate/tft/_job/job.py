@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import apache_beam as beam
 import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
+from tensorflow_transform.saved.saved_transform_io_v2 import SavedModelLoader
 from tensorflow_transform.tf_metadata import metadata_io
 from tfx_bsl.tfxio import tensor_adapter, tensor_representation_util
 
@@ -20,15 +22,20 @@ from vacate_stages.process import worker
 from ..._events import log
 from ..._stage import output_dir
 from ..._store import summaries
+from .._reading.inputs import InputError
 from .._reading.reader import Reader
 from .._reading.request import JobArguments
-from .._result import tables
+from .._result import python_calls, tables
 from .._result.transformed import Transformed, pickled
 from . import steps
 from .analysers import Analysers
 from .runner import Runner
 
 _BATCH_SIZE_VARIABLE = "VACATE_TRANSFORM_BATCH_SIZE"
+_ONE_FOR_ONE = (
+    "Transform needs one row out for each row in, and the function gets many rows at once. "
+    "To leave some out, filter the input first."
+)
 _SPARSE_ADVICE = (
     "vacate: Transform stores a sparse output as lists of values, without indices. "
     "To keep those, call tft.experimental.annotate_true_sparse_output on it."
@@ -52,6 +59,9 @@ class _Job:
         self._batch_size = int(os.environ.get(_BATCH_SIZE_VARIABLE, request.batch_size))
         self._runner = Runner(request.beam_args, request.workers)
         self._rows_read, self._told = 0, time.monotonic()
+        if request.existing:
+            saved = tft.TFTransformOutput(request.existing).transform_savedmodel_dir
+            python_calls.refuse_in_transform(SavedModelLoader(saved), "applied to new data")
         with phase("reading"):
             self._reading = Reader(request, self._scratch, _tell, self._count)
 
@@ -73,6 +83,11 @@ class _Job:
         except Exception as error:
             if " indices for feature " in str(error):
                 error.add_note(_SPARSE_ADVICE)
+            if "Arrays were not all the same length" in str(error):
+                error.add_note(f"vacate: preprocessing_fn gave outputs of unequal lengths. {_ONE_FOR_ONE}")
+            if counts := re.search(r"batch sizes are different \((\d+) vs\. (\d+)\)", str(error)):
+                given = f"{counts[2]} row{'s' * (counts[2] != '1')}"
+                raise InputError(f"preprocessing_fn gave {given} for a batch of {counts[1]}. {_ONE_FOR_ONE}") from None
             raise
         written = {split: self._collect(number, split) for number, split in enumerate(request.split_names)}
         if request.output == "parquet":

@@ -16,7 +16,9 @@ from .._reading.columns import ARROW_TYPES, Column, ParseOptions, conform
 from .._reading.spool import Chunk, write_chunk
 from .._result import tables
 
-POSITION = "__vacate_position__"  # rides past preprocessing_fn, so that output files keep the rows' order
+# Each row's position rides past preprocessing_fn, so that output files keep the rows' order. Since no two are equal,
+# Transform also refuses a batch that comes out with another number of rows.
+POSITION = "__vacate_position__"
 _CHUNK_STRIDE = 1 << 32
 _ROW_GROUP_BYTES = 16 << 20
 
@@ -32,7 +34,7 @@ class ReadChunk(beam.DoFn):  # type: ignore[misc]
 
     def process(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
         table = chunk.read()
-        for number, start in enumerate(range(0, table.num_rows, self._batch_size)):
+        for start in range(0, table.num_rows, self._batch_size):
             rows = table.slice(start, self._batch_size)
             arrays = [
                 conform(rows[column.name].combine_chunks(), column, chunk.spelling)
@@ -40,7 +42,7 @@ class ReadChunk(beam.DoFn):  # type: ignore[misc]
                 else conform(pa.nulls(rows.num_rows), column, ParseOptions())
                 for column in self._columns
             ]
-            position = np.full(rows.num_rows, chunk.number * _CHUNK_STRIDE + number)
+            position = np.arange(rows.num_rows) + chunk.number * _CHUNK_STRIDE + start
             arrays.append(pa.LargeListArray.from_arrays(np.arange(rows.num_rows + 1), position))
             yield pa.record_batch(arrays, schema=arrow_schema(self._columns))
             with open(self._tally, "a") as tally:
@@ -103,16 +105,16 @@ class WriteFiles(beam.DoFn):  # type: ignore[misc]
 
     def process(self, element: tuple[pa.RecordBatch, dict[str, pa.Array]]) -> None:
         batch, unary = element
-        if not batch.num_rows:
-            return
-        position = (unary[POSITION] if POSITION in unary else batch[POSITION])[0].as_py()[0]
+        if unary:  # the one case that Transform lets through, here in its words for the others
+            raise ValueError(f"input and output batch sizes are different (1 vs. {batch.num_rows})")
+        position = batch[POSITION][0].as_py()[0]
         if position != self._next:
             self._close()
             self._files.append([position, os.path.join(self._folder, uuid.uuid4().hex), 0])
             self._writer = self._kind(self._files[-1][1], self._schema)
         self._writer.write(batch.select([name for name in batch.schema.names if name != POSITION]))
         self._files[-1][2] += batch.num_rows
-        self._next = position + 1
+        self._next = position + batch.num_rows
 
     def finish_bundle(self) -> Iterator[Any]:
         self._close()

@@ -77,7 +77,8 @@ class Storage:
         """What the store itself changes whenever the file changes."""
         with self._discreetly(one.name):
             info = one.store.info(one.path)
-        return next((f"{info[name]} {info.get('size')}" for name in _VERSIONS if info.get(name)), None)
+        size = f"{info.get('size')}{' packed' * (info.get('contentEncoding') == 'gzip')}"  # 0.2.0 read those in part
+        return next((f"{info[name]} {size}" for name in _VERSIONS if info.get(name)), None)
 
     def _files(self, split: str, text: str) -> list[Input]:
         import fsspec

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._reading.recipe import Recipe, stored_in
+from . import python_calls
 
 
 @contextlib.contextmanager
@@ -34,6 +35,7 @@ with _same_keras():
 def export(transform_dir: str, model: Any, path: str, labels: Collection[str]) -> None:
     output, recipe = tft.TFTransformOutput(transform_dir), stored_in(transform_dir)
     transform = saved_transform_io_v2.SavedModelLoader(output.transform_savedmodel_dir)
+    python_calls.refuse_in_transform(transform, "exported")
     columns = {one.name: one for one in schema.with_settings(schema.declared(output.raw_metadata), {}, recipe).columns}
     offered = {name: _spec_of(one) for name, one in transform.structured_outputs.items() if name not in labels}
     features = {name: offered[name] for name in _inputs_of(model, offered)}
@@ -128,6 +130,7 @@ def _call(model: Any, features: dict[str, Any]) -> Any:
 
 def _used_features(model: Any, specs: dict[str, Any]) -> set[str]:
     traced = tf.function(lambda features: _named(_call(model, features)), autograph=False).get_concrete_function(specs)
+    python_calls.refuse(traced.graph.structured_outputs, "nothing was exported, since the model")
     inputs = tf.nest.pack_sequence_as(specs, traced.inputs[: len(tf.nest.flatten(specs, True))], True)
     sources = {one.ref() for one in graph_tools.retrieve_sources([one.op for one in traced.outputs])}
     used = {name for name in specs if any(one.ref() in sources for one in tf.nest.flatten(inputs[name], True))}

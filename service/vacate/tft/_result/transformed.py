@@ -38,6 +38,13 @@ class Transformed:
         found = vocabularies.vocabularies_in(self.transform_dir)
         return {name: vocabularies.tokens_of(one, self.transform_dir) for name, one in found.items()}
 
+    @property
+    def learned(self) -> dict[str, dict[str, Any]] | None:
+        """What the analysers found, as in ``learned["distance"]["mean"]``. None if vacate has no record of that."""
+        self._check_kept()
+        summary = summaries.stored_in(self.transform_dir)
+        return summary.by_column() if summary and summary.vocabularies is not None else None
+
     def dataset(self, split: str = "train", batch_size: int = 256, label: str | None = None) -> Any:
         """One pass over a split as a tf.data.Dataset: batches of dicts, or of (features, label) pairs."""
         files, spec = self._files_of(split), self._features(label)
