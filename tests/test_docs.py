@@ -129,6 +129,12 @@ def test_the_long_job_is_interrupted_preempted_and_resumed(gpu, program):
     assert "Result: 67560" in printed and int(re.search(r"2,000 of 2,000 items, (\d+) reused", events)[1]) >= 3
 
 
+def test_the_command_has_a_version_and_its_help_has_whole_summaries():
+    release = re.search(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1]
+    assert cli("--version").stdout == f"vacate {release}\n"
+    assert "..." not in cli("--help").stdout.partition("Commands:")[2]
+
+
 def test_troubleshooting_quotes_messages_that_exist():
     files = [path for root in ("service", "stages", "monitors") for path in (ROOT / root).rglob("*.py")]
     source = re.sub(r'"\n +f?"', "", "".join(path.read_text() for path in files))

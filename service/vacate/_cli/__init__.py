@@ -2,11 +2,14 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
 from .. import _api as _api  # for the public names in messages
 from . import cancel, doctor, execute, gc, logs, report, run, serve, stack, status, transform
+
+_OWN_FLAGS_FIRST = {"allow_interspersed_args": False}
 
 app = typer.Typer(
     help="Run GPU work in stages, and get its outputs only once its GPU memory is verified free.",
@@ -15,15 +18,32 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("run")(run.command)
-app.command("exec", context_settings={"allow_interspersed_args": False})(execute.command)
-app.command("transform")(transform.command)
-app.command("status")(status.command)
-app.command("stack")(stack.command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"vacate {metadata.version('vacate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the release.")] = False,
+) -> None:
+    pass
+
+
+app.command("run", short_help="Run a pipeline from a Python file.")(run.command)
+app.command("exec", short_help="Run a program as a stage.", context_settings=_OWN_FLAGS_FIRST)(execute.command)
+app.command("transform", short_help="Run a TensorFlow Transform job.")(transform.command)
+app.command("status", short_help="Show who has each GPU, and who is waiting.")(status.command)
+app.command("stack", short_help="Show where a running stage is.")(stack.command)
 app.command("cancel")(cancel.command)
 app.command("logs")(logs.command)
-app.command("report")(report.command)
-app.command("serve")(serve.command)
+app.command("report", short_help="Write an HTML page about a run.")(report.command)
+app.command("serve", short_help="Serve metrics and status over HTTP.")(serve.command)
 app.command("doctor")(doctor.command)
 app.command("gc")(gc.command)
 
