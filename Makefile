@@ -6,9 +6,9 @@ GPU_PYTHON ?= 3.12
 GPU_MACHINE ?= x86_64
 CORE_DEPENDENCIES = $(shell sed -n '/^dependencies = /,/^]/s/^ *\(".*"\),/\1/p' pyproject.toml)
 PYTEST_FLAGS := -q --timeout 300
-LONG_TESTS := tests/stages/test_tensorflow.py tests/tft/test_jobs.py tests/tft/test_outputs.py tests/tft/test_places.py
-LONG_TESTS += tests/beam/test_inference.py tests/beam/test_beams_own.py tests/test_docs.py tests/test_installed.py
-LONG_TESTS += tests/tft/test_every_day.py tests/tft/test_learning.py tests/testing/test_plugin.py tests/sharing tests/test_soak.py tests/parity
+MAIN_FLAGS = $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" -k "not in_frameworks"
+COMPILE := -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
+QUICK_TESTS := $(patsubst %,'%',$(shell grep ^tests tests/quick.txt))
 CORE_TESTS := tests/monitors/test_verdicts.py tests/monitors/test_escapes.py tests/ways_to_run tests/stages/test_teardown.py
 CORE_TESTS += tests/stages/test_like_a_plain_call.py tests/service/test_values.py tests/service/test_exec.py
 CORE_TESTS += tests/stages/test_threads.py tests/stages/test_randomness.py
@@ -37,13 +37,13 @@ demo-pytorch: $(VENV)-cuda/ready
 
 # Tests start thousands of Pythons, and where those may not write bytecode, each would compile vacate again.
 bytecode: $(VENV)/ready
-	$(BIN)/python -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
+	$(BIN)/python $(COMPILE)
 
 test: bytecode
-	$(BIN)/pytest $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" $(addprefix --ignore ,$(LONG_TESTS))
+	@$(BIN)/pytest $(MAIN_FLAGS) $(QUICK_TESTS)
 
 test-long: bytecode
-	$(BIN)/pytest $(PYTEST_FLAGS) --timeout 600 -n 3 --dist loadgroup -k "not in_frameworks" $(LONG_TESTS)
+	@$(BIN)/pytest $(MAIN_FLAGS) --timeout 600 $(addprefix --deselect ,$(QUICK_TESTS))
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -65,17 +65,19 @@ campaign: $(VENV)/ready
 
 # PyTorch and JAX, and tests/gpu on the simulated driver: on Python 3.12, with vacate not installed.
 test-frameworks: $(VENV)-frameworks/ready
+	$(VENV)-frameworks/bin/python $(COMPILE)
 	$(MAKE) gpu-wheels PYTHON=$(VENV)-frameworks/bin/python
 	$(VENV)-frameworks/bin/python -m pytest -q -k "not in_standard and not in_tensorflow" tests/frameworks tests/parity/test_parity.py
 	$(VENV)-frameworks/bin/python tests/simgpu/simgpu.py run -- $(VENV)-frameworks/bin/python tests/gpu/offline.py $$(mktemp -u)
 
 # tests/gpu on the simulated driver, with the CUDA builds of PyTorch and JAX that PyPI has.
 test-cuda: $(VENV)-cuda/ready
+	$(VENV)-cuda/bin/python $(COMPILE)
 	$(WITH_CUDA_BUILDS) --gpus 2 -- $(VENV)-cuda/bin/python -m pytest $(PYTEST_FLAGS) -rs tests/gpu
 
 # The core on the newest Python, without TensorFlow.
 test-newest: $(VENV)-newest/ready
-	$(VENV)-newest/bin/python -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
+	$(VENV)-newest/bin/python $(COMPILE)
 	$(VENV)-newest/bin/python -m pytest $(PYTEST_FLAGS) -n 3 $(CORE_TESTS)
 
 # On a machine with a network: gather what tests/gpu needs, for Python $(GPU_PYTHON) on $(GPU_MACHINE).
@@ -88,7 +90,7 @@ gpu-wheels:
 test-gpu:
 	$(PYTHON) tests/gpu/offline.py
 
-test-orchestrators: $(VENV)-orchestrators/ready
+test-orchestrators: bytecode $(VENV)-orchestrators/ready
 	$(VENV)-orchestrators/bin/python -m pytest $(PYTEST_FLAGS) -n 2 tests/orchestrators
 
 # It installs what deploy/Dockerfile installs, which is about 7 GB.
@@ -116,7 +118,7 @@ bench: $(VENV)/ready $(VENV)-frameworks/ready
 	MODEL_PYTHON=$(abspath $(VENV))-frameworks/bin/python \
 		$(BIN)/python tests/simgpu/simgpu.py run -- $(BIN)/python tests/benchmarks/run.py $(ONLY)
 
-test-tfx: $(VENV)-tfx/ready
+test-tfx: bytecode $(VENV)-tfx/ready
 	$(VENV)-tfx/bin/python -m pytest $(PYTEST_FLAGS) --timeout 600 -n 2 tests/tfx
 
 $(VENV)-tfx/ready: $(VENV)/ready tests/tfx/constraints.txt tests/tfx/make_environment.sh
@@ -138,7 +140,7 @@ $(VENV)-orchestrators/ready: $(VENV)/ready tests/orchestrators/constraints.txt
 $(VENV)-newest/ready: $(VENV)/ready
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.13
 	$(UV) pip install -q -p $(@D) --compile-bytecode -c constraints.txt -e ".[beam,report]" hypothesis ipykernel pandas pexpect \
-		duckdb pydantic tqdm pytest-cov pytest-timeout pytest-xdist scikit-learn
+		duckdb pydantic pyte tqdm pytest-cov pytest-timeout pytest-xdist scikit-learn
 	touch $@
 
 # This is about 6 GB. It borrows a Python that is new enough for JAX.

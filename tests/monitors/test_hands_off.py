@@ -40,14 +40,15 @@ def test_a_blocking_c_call_is_not_interrupted(gpu, view, call):
 
 CHILD = """
 import signal, simgpu, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 simgpu.allocate("1GiB")
 time.sleep(0.4)
-sys.exit(signal.getsignal(signal.SIGURG) != signal.SIG_DFL)
+sys.exit(len(signal.sigpending()))
 """
 
 
 @every_view
-def test_nothing_is_allocated_or_handled_in_a_running_worker_or_its_child(gpu, stranger, view):
+def test_nothing_is_allocated_in_a_running_worker_and_its_child_gets_no_signal(gpu, stranger, view):
     def work():
         hold("1GiB")
         code = subprocess.run([sys.executable, "-c", CHILD]).returncode

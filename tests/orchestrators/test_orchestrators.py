@@ -34,8 +34,12 @@ STEPS = """
 
 
 def ask(method, url, **body):
+    def answer():  # Prefect's server asks its clients to try again while its database is locked.
+        response = httpx.request(method, url, json=body or None, timeout=60)
+        return response.status_code != httpx.codes.SERVICE_UNAVAILABLE and response
+
     with contextlib.suppress(httpx.TransportError):
-        return httpx.request(method, url, json=body or None, timeout=60).raise_for_status().json()
+        return wait_for(answer, "the server's answer", 60).raise_for_status().json()
 
 
 class Command:

@@ -28,10 +28,9 @@ def test_the_sweep_outlives_trials_that_run_out_of_memory_and_prunes(gpu, monkey
     assert all((one.state.name == "FAIL") == (one.params["width"] == 32) for one in trials)
 
 
-def test_a_trial_that_is_passed_into_a_stage_gets_a_warning(caplog):
-    study = optuna.create_study()
-    study.optimize(vacate.stage(lambda trial: trial.suggest_float("x", 0, 1)), n_trials=2)
-    assert study.best_params == {} and caplog.text.count("gets a copy of an Optuna trial") == 1
+def test_a_trial_that_cannot_reach_its_study_from_a_stage_is_refused():
+    with pytest.raises(vacate.StageError, match=r"argument trial .* Ask the trial for its values outside the stage"):
+        optuna.create_study().optimize(vacate.stage(lambda trial: trial.suggest_float("x", 0, 1)), n_trials=1)
 
 
 @pytest.mark.timeout(120)

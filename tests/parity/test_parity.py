@@ -42,7 +42,11 @@ def printed(folder, header, files):
 
 @pytest.mark.parametrize(
     "files",
-    [pytest.param(files, id=f"in_{table}: {name}") for table in TABLES for name, files in TABLES[table].items()],
+    [
+        pytest.param(files, id=re.sub(r"\W+", "_", f"in_{table} {name}"))
+        for table in TABLES
+        for name, files in TABLES[table].items()
+    ],
 )
 def test_a_script_prints_the_same_with_and_without_the_decorator(files):
     assert printed("isolated", ISOLATED, files) == (expected := printed("plain", PLAIN, files))

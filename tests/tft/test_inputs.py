@@ -197,7 +197,7 @@ def test_a_feature_spec_or_a_schema_chooses_columns_types_and_defaults():
     ("inputs", "complaint"),
     [
         ("none-*.csv", "no file matches"),
-        ("gs://bucket/a.csv", "Install gcsfs"),
+        ("abfs://bucket/a.csv", "Install adlfs"),
         ({}, "must be a path"),
         ([3], "save it as a file"),
     ],
