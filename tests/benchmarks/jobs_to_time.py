@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -210,8 +211,22 @@ def shards(budget, largest="3GiB"):
     return time.perf_counter() - began, sum(bool(report.gpu_budgets_outgrown) for report in reports)
 
 
+def hand_on():
+    import vacate
+
+    node = vacate.stage(work.consume).bind(vacate.stage(work.produce).bind())
+    times, events = {"vacate": [], "to the last result": []}, []
+    for _ in range(6):
+        began = time.time()
+        vacate.run(node, on_event=events.append)
+        times["vacate"].append(time.time() - began)
+        times["to the last result"].append(events[-1].time - began)
+        shutil.rmtree(".vacate")
+    return {name: some[1:] for name, some in times.items()}
+
+
 def syncing():
-    """For each piece of work: its time, and how much of that was spent in syncing to disk."""
+    """For each piece of work: its time, and how long its syncs took. Those of a node run beside the next one."""
     import numpy as np
 
     import vacate

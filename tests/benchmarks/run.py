@@ -17,7 +17,8 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).resolve().parent
-SOURCES = [HERE.parent.parent / name for name in ("service", "stages", "monitors")]
+CHECKOUT = Path(os.environ.get("CHECKOUT") or HERE.parent.parent).resolve()  # such as that of an earlier release
+SOURCES = [CHECKOUT / name for name in ("service", "stages", "monitors")]
 HEAVY = ["tensorflow", "tensorflow_transform"]
 ONCE = [sys.executable, HERE / "loading_once.py"]
 OWN_NETWORK = ["unshare", "-rn"]
@@ -131,8 +132,10 @@ def cold():
 
 def hand_on():
     times, peaks = interleaved("hand_on", ["vacate", "forkserver", *PEERS[4:]], 5, 1, 0, ["numpy"])
-    show("1 GiB from one stage to the next (forkserver: through pipes)", times)
+    show("512 MiB from one stage to the next (forkserver: through pipes)", times)
     print("  the coordinator's peak RAM:", ", ".join(f"{name} {peak >> 20} MiB" for name, peak in peaks.items()))
+    touch_free_memory()
+    show("The same in vacate alone, and without the run's last wait for the disk", job("hand_on")[0])
 
 
 def publish():
@@ -243,6 +246,16 @@ def real_model():
     show("40 shards through all-MiniLM-L6-v2 on the CPU, from the program's start to its exit", times)
 
 
+def short_script():
+    program = ["env", "CUDA_VISIBLE_DEVICES=0", os.environ["MODEL_PYTHON"], HERE / "short_script.py"]
+    job("plain", "inside", program=program)  # downloads the model
+    for place, title in (("inside", "inside the function"), ("top", "at the top of the script")):
+        times = {"vacate": [], "plain": []}
+        for _, way in itertools.product(range(3), times):
+            times[way].append(job(way, place, program=["env", "HF_HUB_OFFLINE=1", *program])[1])
+        show(f"A script that embeds 100 sentences, from its start to its exit, with the import {title}", times)
+
+
 def trivial_map():
     names = {"vacate": "direct", "vacate, in a graph": "graph", "ProcessPoolExecutor(1)": "executor"}
     runs = [{name: job("trivial_map", way, 100_000, program=ONCE)[0] for name, way in names.items()} for _ in range(3)]
@@ -330,7 +343,7 @@ def watching():
 
 SECTIONS = [floors, warm, warm_torch, second_call, back_to_back, empty, cold, hand_on, publish, monitoring]
 SECTIONS += [flights, streaming, beam, inference, coordinator, arguments, syncing, watching]
-SECTIONS += [real_model, overlap, on_ray, trivial_map, round_trips, give_way, budgets, faults]
+SECTIONS += [real_model, short_script, overlap, on_ray, trivial_map, round_trips, give_way, budgets, faults]
 
 if __name__ == "__main__":
     chosen = [section for section in SECTIONS if section.__name__ in sys.argv[1:] or not sys.argv[1:]]

@@ -35,11 +35,11 @@ def one_torch_op():
 def produce():
     import numpy as np
 
-    return np.ones(1 << 27)
+    return np.ones(1 << 26)
 
 
 def consume(rows):
-    assert rows.sum() == 1 << 27
+    assert rows.sum() == 1 << 26
     return os.getpid()
 
 

@@ -165,24 +165,13 @@ def test_files_are_synced_before_the_rename_that_publishes_them_and_their_folder
     steps, fsync = [], os.fsync
 
     def note_sync(fd):
-        steps.append(
-            (
-                os.readlink(f"/proc/self/fd/{fd}"),
-                bool(list(Path(".vacate").glob("published/*.json"))),
-                Path("out").exists(),
-            )
-        )
+        steps.append((Path(os.readlink(f"/proc/self/fd/{fd}")), Path("out").exists()))
         fsync(fd)
-
-    def states_when_synced(pattern):
-        return {(shelved, published) for path, shelved, published in steps if Path(path).match(pattern)}
 
     monkeypatch.setattr(os, "fsync", note_sync)
     save = vacate.stage(lambda: (vacate.output_dir() / "model").write_text("1"))
     save()
     assert not steps
-    vacate.run(save.options(publish_to="out").bind())
-    for stored in ("attempts/*/value", "attempts/*/files/model", "attempts/*/files", "attempts", "published/*.draft"):
-        assert states_when_synced(stored) == {(False, False)}, stored
-    assert states_when_synced(".vacate/published") == states_when_synced(".out.vacate-*/model") == {(True, False)}
-    assert (True, True) in states_when_synced(os.getcwd())
+    save.options(publish_to="out")()
+    assert [published for path, published in steps if path.match(".out.vacate-*/model")] == [False]
+    assert (Path.cwd(), True) in steps

@@ -47,15 +47,20 @@ class WorkspaceDestination:
         workspace, key, attempt = self.run.workspace, self.key, sealed.folder.name
         reads.settle(sealed.folder, self.env)
         draws.note(sealed.folder, ended.drawn)
-        stored = (
-            attempt,
-            workspace.files(attempt),
-            ended.report.to_dict(),
-            ended.baselines,
-            key.subject,
-            ended.judgement,
+        manifest = Manifest(
+            format=MANIFEST_FORMAT,
+            key=key.id,
+            slot=self.slot,
+            parts=key.parts,
+            attempt=attempt,
+            files=workspace.files(attempt),
+            report=ended.report.to_dict(),
+            baselines=ended.baselines,
+            subject=key.subject,
+            judgement=ended.judgement,
+            boot=processes.boot_id(),
         )
-        self.run.shelve(shelf, Manifest(MANIFEST_FORMAT, key.id, self.slot, key.parts, *stored))
+        self.run.shelve(shelf, manifest)
 
 
 def as_published(spec: StageSpec) -> StageSpec:

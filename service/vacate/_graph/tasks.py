@@ -209,6 +209,8 @@ class Tasks:
                 dataclasses.replace(request, checkpoint=checkpoint.folder, keep_open=(checkpoint.lock.fd,)), context
             )
             finished = outcome.published is not None or outcome.report.status is Status.WITHHELD
+            if finished and checkpoint.folder.exists():  # it goes only once the result would outlive a power cut
+                finished = self._run.wait_for_disk() is None
             return outcome
         finally:
             checkpoint.close(finished=finished)

@@ -1,10 +1,12 @@
-"""Make what has been written outlive a power cut. Call it before the rename that makes others trust those files."""
+"""Make what has been written outlive a power cut. After one, nothing else may be trusted."""
 
 import contextlib
 import ctypes
 import errno
 import os
-from collections.abc import Iterable
+import queue
+import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _MANY = 200  # for more files, syncing their whole file system at once is far quicker
@@ -43,3 +45,34 @@ def _sync_file_system(folder: str) -> None:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), folder)
     finally:
         os.close(fd)
+
+
+class InBackground:
+    """A thread that does syncs in the order in which they were added. Call `close` in the end."""
+
+    def __init__(self) -> None:
+        self._todo: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._failure: OSError | None = None
+        self._thread = threading.Thread(target=self._work, name="vacate-syncing", daemon=True)
+        self._thread.start()
+
+    def add(self, step: Callable[[], None]) -> None:
+        self._todo.put(step)
+
+    def wait(self) -> OSError | None:
+        """Wait for all that has been added. Gives the first failure so far."""
+        self._todo.join()
+        return self._failure
+
+    def close(self) -> None:
+        self._todo.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while step := self._todo.get():
+            try:
+                step()
+            except OSError as error:
+                self._failure = self._failure or error
+            finally:
+                self._todo.task_done()

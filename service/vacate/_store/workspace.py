@@ -1,11 +1,13 @@
 """The folder that keeps runs and their outputs. docs/formats.md describes what is in it.
 
 An attempt's folder is never renamed. Its outputs count only once a manifest in ``published``
-names it, and that is one atomic write.
+names it, and that is one atomic write. They are synced to disk while the next node runs, so after a restart
+of the machine they count only if the folder also has the file that is made after that sync.
 """
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import threading
@@ -17,6 +19,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import psutil
 
+from vacate_monitors import processes
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement
 from vacate_stages.process.descriptors import Private
@@ -33,6 +36,7 @@ MANIFEST_FORMAT = 3  # also that of a note on a worker of a map
 REFERS_FILE = "refers.json"
 MAP_FILE = "map.json"  # in an attempt whose items can be reused one by one
 WORKERS_FILE = "workers.jsonl"
+SYNCED_FILE = "synced"  # in an attempt, once its files and its manifest are on the disk
 RETURNED_FILE = "returned.json"
 SHELVED_FILE = "shelved.jsonl"  # while a run is open, a copy of each manifest that it has published
 Shelf = Literal["published", "withheld"]
@@ -50,6 +54,7 @@ class Manifest(msgspec.Struct):
     baselines: list[DeviceBaseline]
     subject: str  # a digest of the stage and of its own and its inputs' arguments
     judgement: Judgement
+    boot: str | None = None  # of the machine that wrote it. Earlier formats have none, and were written after the sync.
 
     def __post_init__(self) -> None:
         report_from_dict(self.report)
@@ -145,15 +150,32 @@ class Workspace:
         return [(path, manifest) for _, path, manifest in sorted(found, key=lambda entry: entry[:2])]
 
     def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
-        """Store a manifest, after syncing its files. One that is stored already is only marked as used."""
+        """Store a manifest. One that is stored already is only marked as used."""
         path = self.manifest_path(shelf, manifest.key)
         stored = self.read(path, Manifest)
-        if not (stored and msgspec.structs.replace(stored, report=manifest.report) == manifest and _mark_as_used(path)):
-            syncing.sync_all([self.folder(manifest.attempt)])
-            syncing.sync(self.root / "attempts")
-            write_json(path, manifest, durable=True)
+        is_stored = stored and msgspec.structs.replace(stored, report=manifest.report, boot=manifest.boot) == manifest
+        if not (is_stored and _mark_as_used(path)):
+            # Where a result is already on the disk, a power cut must not take its manifest.
+            write_json(path, manifest, durable=self.is_synced(manifest))
         if shelf == "published":
             self.manifest_path("withheld", manifest.key).unlink(missing_ok=True)
+
+    def is_synced(self, manifest: Manifest) -> bool:
+        return (self.folder(manifest.attempt) / SYNCED_FILE).exists()
+
+    def sync(self, shelf: Shelf, manifest: Manifest) -> None:
+        """Make a shelved result outlive a power cut. If the disk refuses, the result is taken off its shelf."""
+        path, folder = self.manifest_path(shelf, manifest.key), self.folder(manifest.attempt)
+        try:
+            syncing.sync_all([folder, path])
+            for parent in (folder.parent, path.parent):
+                syncing.sync(parent)
+            with contextlib.suppress(PermissionError):  # it is another user's
+                (folder / SYNCED_FILE).touch()
+            syncing.sync(folder)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
 
     def refers(self, attempt: str) -> list[str]:
         """The attempts that this one's result may point into."""
@@ -166,11 +188,14 @@ class Workspace:
             for name in names:
                 status = os.lstat(path := os.path.join(parent, name))
                 found[os.path.relpath(path, folder)] = [status.st_size, status.st_mtime_ns]
-        found.pop(WORKERS_FILE, None)  # a later run adds to it
+        for written_later in (WORKERS_FILE, SYNCED_FILE):
+            found.pop(written_later, None)
         return found
 
     def is_whole(self, manifest: Manifest) -> bool:
         """Whether every file is as it was published, and where the value's paths expect it."""
+        if manifest.boot not in (None, processes.boot_id()) and not self.is_synced(manifest):
+            return False
         output_dir = manifest.report["output_dir"]
         if output_dir and os.path.realpath(Path(output_dir).parent) != os.path.realpath(self.folder(manifest.attempt)):
             return False
@@ -198,6 +223,7 @@ class GraphRun:
                 fcntl.flock(self._claims.fd, fcntl.LOCK_EX)
         except OSError as error:
             raise workspace.unusable(error) from error
+        self._syncing = syncing.InBackground()
 
     def claim(self, attempts: list[str]) -> None:
         with self.workspace.locked():
@@ -216,13 +242,21 @@ class GraphRun:
 
     def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
         self.workspace.shelve(shelf, manifest)
+        if not self.workspace.is_synced(manifest):
+            self._syncing.add(functools.partial(self.workspace.sync, shelf, manifest))
         if shelf == "published":
             self.subjects[manifest.attempt] = manifest.subject
             with self._lock, (self.folder / SHELVED_FILE).open("a", encoding="utf-8") as file:
                 print(manifest.key, to_json(manifest), file=file)
 
+    def wait_for_disk(self) -> OSError | None:
+        """Wait until all that it has shelved is synced. Gives the first failure."""
+        return self._syncing.wait()
+
     def succeed(self) -> None:
         """Put back what an overlapping run has displaced: a mixture of two runs' results would match no later key."""
+        if error := self.wait_for_disk():
+            raise self.workspace.unusable(error) from error
         with contextlib.suppress(OSError), self.workspace.locked(alone=True):
             caller = os.getpid(), psutil.Process().create_time(), threading.get_ident()
             write_json(self.folder / RETURNED_FILE, Returned(FORMAT, time.time(), caller, list(self.subjects)))
@@ -234,5 +268,6 @@ class GraphRun:
                         write_json(path, json.loads(text), durable=True)
 
     def close(self) -> None:
-        (self.folder / SHELVED_FILE).unlink(missing_ok=True)
-        self._claims.close()
+        with contextlib.closing(self._claims):
+            self._syncing.close()
+            (self.folder / SHELVED_FILE).unlink(missing_ok=True)

@@ -16,6 +16,12 @@ _LARGEST_PACKET = 60_000
 _MOST_DESCRIPTORS = 250
 _LONGEST_WAIT = 86_400.0  # poll counts milliseconds in 32 bits
 _IN_A_FILE = b"file"  # a pickle never starts like this
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
+
+
+class _BorrowedSocket(_socket.socket):
+    def __del__(self) -> None:
+        """It must not close its descriptor, whose number may be another file's by then."""
 
 
 class Channel:
@@ -24,12 +30,12 @@ class Channel:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self.descriptor = adopt(fd)
+        self._socket = _BorrowedSocket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fd)
+        self._socket.setblocking(True)  # whatever the user gave to socket.setdefaulttimeout
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:
         one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        for end in (one, other):
-            end.setblocking(True)  # whatever the user gave to socket.setdefaulttimeout
         return cls(one.detach()), cls(other.detach())
 
     def fileno(self) -> int:
@@ -54,17 +60,13 @@ class Channel:
         """Wait for a message and its descriptors. The message is None once the other end is closed."""
         if not self.descriptor.intact():
             return None, []
-        end = self._socket()
+        wanted = _LARGEST_PACKET, _ROOM_FOR_DESCRIPTORS, socket.MSG_CMSG_CLOEXEC
         try:
-            room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
-            try:
-                packet, extras, flags, _ = end.recvmsg(_LARGEST_PACKET, room, socket.MSG_CMSG_CLOEXEC)
-            except ConnectionResetError:  # the other end died with messages unread; what it had sent is still here
-                packet, extras, flags, _ = end.recvmsg(_LARGEST_PACKET, room, socket.MSG_CMSG_CLOEXEC)
-        finally:
-            end.detach()
+            packet, extras, flags, _ = self._socket.recvmsg(*wanted)
+        except ConnectionResetError:  # the other end died with messages unread; what it had sent is still here
+            packet, extras, flags, _ = self._socket.recvmsg(*wanted)
         fds = [fd for _, _, data in extras for fd in array.array("i", data)]
-        if flags & socket.MSG_CTRUNC:  # the kernel drops the descriptors that we have no room for
+        if flags & _socket.MSG_CTRUNC:  # the kernel drops the descriptors that we have no room for
             for fd in fds:
                 os.close(fd)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
@@ -76,20 +78,11 @@ class Channel:
 
     def _send(self, packet: bytes, fds: Sequence[int]) -> bool:
         extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-        end = self._socket()
         try:
-            end.sendmsg([packet], extras, socket.MSG_NOSIGNAL)
+            self._socket.sendmsg([packet], extras, socket.MSG_NOSIGNAL)
         except ConnectionError:
             return False
-        finally:
-            end.detach()
         return True
-
-    def _socket(self) -> _socket.socket:
-        end = _socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, self.descriptor.fd)
-        if end.gettimeout() is not None:
-            end.setblocking(True)
-        return end
 
 
 def readable(fds: Iterable[int], timeout: float | None) -> set[int]:

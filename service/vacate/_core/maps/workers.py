@@ -183,7 +183,8 @@ class _WorkerThread:
             return found and not (worker.is_over() or worker.must_give_way)
 
         while self._kept or in_hand or has_work():
-            while item := self._kept or (not (in_hand and worker.must_give_way) and workers.items.take(len(in_hand))):
+            takes_more = not (in_hand and worker.must_give_way)
+            while item := self._kept or (takes_more and workers.items.take(len(in_hand))):
                 self._kept = None
                 if len(item.indices) > workers.most_rows:
                     workers.items.put_back(workers.items.split(item))
