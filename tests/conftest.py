@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_TIMEOUT="0", TF_CPP_MIN_LOG_
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # or gcsfs would ask Google what kind of bucket it has
 _ROOTS = [str(support.ROOT / name) for name in ("service", "stages", "monitors", "tests")]
 os.environ["PYTHONPATH"] = os.pathsep.join([*_ROOTS, *filter(None, [os.environ.get("PYTHONPATH")])])
+# A shell makes its background jobs ignore Ctrl-C, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -198,7 +198,7 @@ def test_ctrl_c_or_the_drivers_death_ends_the_stages_on_every_node(nodes, tmp_pa
     )
     workers = [gate.news() for gate in gates]
     kill(driver.pid, number)
-    driver.wait()
+    assert driver.wait() == -number
     if number == signal.SIGKILL:
         wait_for(lambda: not nodes.used())
     assert not any(map(alive, workers)) and nodes.used() == 0
