@@ -5,11 +5,13 @@ TensorFlow Transform it ends in a segfault.
 """
 
 import contextlib
+import decimal
 import faulthandler
 import importlib
 import io
 import os
 import pickle
+import random
 import signal
 import sys
 import tempfile
@@ -295,6 +297,10 @@ def _touch_pages_while_idle(channel: Channel) -> None:
         threading.enumerate,
         logs.snapshot,
         lambda: pickle.loads(pickle.dumps(Leaving(Done(Sealed("")), None, cuda.loaded(), (), libraries.imported()))),
+        lambda: Jobs(time.tzset),
+        lambda: signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT)),
+        lambda: pickle.dumps(random.getstate()),
+        decimal.getcontext,
         values.touch_pages,
         finishing.touch_pages,
     )
@@ -325,7 +331,8 @@ def _become_like_the_caller(start: Start, inherited: dict[str, str]) -> None:
     env = importing.with_import_effects(start.env)
     for name in inherited.keys() - env.keys():
         del os.environ[name]
-    os.environ.update(env.items() - inherited.items())
+    for name, value in env.items() - inherited.items():
+        os.environ[name] = value
     users_code.read_variable()
     time.tzset()
     tempfile.tempdir = None

@@ -3,6 +3,7 @@
 Categories cross by name, so that neither side imports a library for the sake of the other's.
 """
 
+import builtins
 import contextlib
 import functools
 import io
@@ -49,7 +50,8 @@ class _ByName(type):
 
 
 def _matcher(name: Name) -> Any:
-    return (_find(name) if name[0] == "builtins" else None) or _ByName(name[1], (Warning,), {"stands_for": name})
+    built_in = getattr(builtins, name[1], None) if name[0] == "builtins" else None
+    return built_in or _ByName(name[1], (Warning,), {"stands_for": name})
 
 
 def _find(name: Name) -> Any:

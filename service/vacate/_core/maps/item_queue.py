@@ -14,6 +14,7 @@ _QUICK_SECONDS = 0.002
 _MOST_READ_AHEAD = 256  # while items are quick, since a change of threads for each would take longer than the item
 _SMALL = 1024  # so many pickled bytes, so many times over, always fit in a worker's socket
 _MOST_SENT_AHEAD = 32
+REFILL_AT = _MOST_SENT_AHEAD // 2  # sending several items in a row is quicker than one after each answer
 
 
 @dataclass(slots=True)

@@ -23,7 +23,7 @@ from ..running import diagnosis
 from ..running.retry_loop import RetryLoop, was_cancelled
 from ..spec import StageSpec
 from ..worker_exit import WorkerExit
-from .item_queue import Item, ItemQueue
+from .item_queue import REFILL_AT, Item, ItemQueue
 from .results import Results
 
 
@@ -183,7 +183,7 @@ class _WorkerThread:
             return found and not (worker.is_over() or worker.must_give_way)
 
         while self._kept or in_hand or has_work():
-            takes_more = not (in_hand and worker.must_give_way)
+            takes_more = not in_hand or (len(in_hand) <= REFILL_AT and not worker.must_give_way)
             while item := self._kept or (takes_more and workers.items.take(len(in_hand))):
                 self._kept = None
                 if len(item.indices) > workers.most_rows:
