@@ -64,3 +64,12 @@ def remedy_for(error: OSError, otherwise: str) -> str:
         errno.ENOMEM: "Free some RAM",
         errno.EAGAIN: "End some processes, or raise the limit with `ulimit -u`",
     }.get(error.errno or 0, otherwise)
+
+
+def not_stored(report: Report, cause: OSError) -> StageError:
+    remedy = remedy_for(cause, "Free some space")
+    error = StageError(
+        f"stage {report.label or report.stage!r} finished, but its outputs could not be stored: {cause}. {remedy}."
+    )
+    error.__cause__ = cause
+    return error

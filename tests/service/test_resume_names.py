@@ -41,6 +41,14 @@ WAYS = """
         return duckdb.sql("select n from 'query/*.parquet'").fetchall()[0][0]
     def in_a_computed_query():
         return duckdb.sql(f"select n from read_csv('{computed('yreuq')}.tsv')").fetchall()[0][0]
+    def beside_a_seen_one():
+        open(f"{computed('setar')}.psv").close()
+        return duckdb.read_csv(f"{computed('yad')}.psv").fetchall()[0][0]
+    def in_a_folder_with_a_seen_one():
+        open(os.path.join("mixed", computed("slebal"))).close()
+        return duckdb.read_parquet(os.path.join("mixed", computed("swor"))).fetchall()[0][0]
+    def from_unusual_config():
+        return duckdb.read_parquet(open("job.pbtxt").read().split()[-1]).fetchall()[0][0]
     def by_tensorflow():
         import tensorflow as tf
         return int(tf.io.read_file(f"tf/{computed('n')}").numpy())
@@ -111,6 +119,7 @@ def changes(monkeypatch):
             return lambda number: writer.execute("insert into t values (?)", [number])
 
         write("config.json", '{"rows": "configured.parquet"}')
+        write("job.pbtxt", "input: unusual.parquet"), write("rates.psv", ""), write("mixed/labels", "")
         write("models/late.py", "def number():\n    from models import helper\n    return helper.N")
         monkeypatch.setenv("ROWS", "variable")
         yield {
@@ -122,6 +131,9 @@ def changes(monkeypatch):
             "by_h5py": in_hdf5,
             "in_a_query": lambda number: table(f"query/{99 - number}.parquet")(number),
             "in_a_computed_query": lambda number: write("query.tsv", f"n\n{number}"),
+            "beside_a_seen_one": lambda number: write("day.psv", f"n\n{number}"),
+            "in_a_folder_with_a_seen_one": table("mixed/rows"),
+            "from_unusual_config": table("unusual.parquet"),
             "by_tensorflow": lambda number: write("tf/n", str(number)),
             "lazily": table("lazy.parquet"),
             "from_upstream": table("upstream.parquet"),

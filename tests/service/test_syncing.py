@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,32 @@ def test_a_disk_that_refuses_fails_the_run_and_leaves_the_checkpoint_and_nothing
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before_each_sync(monkeypatch, full_disk)
-    with pytest.raises(vacate.WorkspaceError, match="No space left"):
-        vacate.run(fit.bind())
+    with pytest.raises(vacate.StageError, match=r"'fit' finished, but .* not be stored.*No space") as raised:
+        vacate.run(train.bind(fit.bind()))
+    assert [one.status for one in raised.value.reports] == ["succeeded", "skipped"]
     assert not os.listdir(".vacate/published") and list(Path(".vacate").glob("checkpoints/*/epoch"))
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
+def test_a_sync_that_fails_for_another_reason_ends_the_run_and_keeps_the_result(monkeypatch, error):
+    def fail(path):
+        if path.name == "rows":
+            raise error
+
+    with monkeypatch.context() as patches:
+        before_each_sync(patches, fail)
+        with pytest.raises((vacate.StageError, MemoryError)):
+            vacate.run(train.bind(prepare.bind()))
+    assert vacate.run(prepare.bind(), resume=True).report.status == "reused"
+
+
+def test_files_may_be_removed_while_they_are_synced(monkeypatch):
+    listdir = os.listdir
+
+    def remove_first(path):
+        if str(path).endswith("/files"):
+            shutil.rmtree(path)
+        return listdir(path)
+
+    monkeypatch.setattr(os, "listdir", remove_first)
+    assert vacate.run(prepare.bind()).value == 1 and not list(Path(".vacate").glob("attempts/*/files"))

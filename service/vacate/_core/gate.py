@@ -16,7 +16,7 @@ from vacate_monitors.verdict import Judgement, Verdict
 from vacate_stages.messages import Sealed
 from vacate_stages.transport import exceptions, values
 
-from .._errors import MemoryNotReleasedError, StageError, VacateError, remedy_for
+from .._errors import MemoryNotReleasedError, StageError, VacateError, not_stored
 from .._leases import runtime
 from .._options import Options
 from .._report import Kind, Report, Result, Status, title_of
@@ -126,13 +126,7 @@ class Gate:
                 return self._withhold(sealed, ended, unreleased or "")
             self._destination.publish(sealed, ended if unreleased else dataclasses.replace(ended, baselines=[]))
         except OSError as cause:
-            remedy = remedy_for(cause, "Free some space")
-            error = StageError(
-                f"stage {report.label or report.stage!r} finished, but its outputs could not be stored: "
-                f"{cause}. {remedy}."
-            )
-            error.__cause__ = cause
-            return _refused(report, Status.FAILED, error, unreleased)
+            return _refused(report, Status.FAILED, not_stored(report, cause), unreleased)
         notes = [f"{unreleased} Its outputs were published, as on_unreleased says."] if unreleased else []
         return self.hand_over(Outcome(report, published=sealed, unreleased=unreleased, warnings=notes))
 

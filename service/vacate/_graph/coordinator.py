@@ -191,6 +191,8 @@ class _Coordinator:
                     self._finish(step, Outcome(Report(stage=step.name, status=Status.SKIPPED)), None)
             if self._cancel.level is Level.DRAIN:
                 self._fail(scheduler_signals.terminated(), Level.DRAIN)
+        if unsynced := self._tasks.syncs.wait():
+            self._fail(unsynced, self._after_failure)
         if self._failure is not None:
             own = getattr(self._failure, "reports", [])  # a user's exception may have an attribute of that name
             if isinstance(own, list | tuple) and all(isinstance(one, Report) for one in own):
@@ -199,6 +201,8 @@ class _Coordinator:
 
     def _schedule(self) -> None:
         while True:
+            if unsynced := self._tasks.syncs.failure:
+                self._fail(unsynced, self._after_failure)
             while self._ready and len(self._running) < self._most and not self._cancel.level and self._news.empty():
                 self._pick(heapq.heappop(self._ready)[-1])
             if not self._running:

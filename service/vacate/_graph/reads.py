@@ -132,15 +132,18 @@ def _lines_in(path: Path, having: bytes = b"") -> list[Read]:
 def _inputs_among(lines: Sequence[Read]) -> list[Read]:
     written = {one.name for one in lines if one.kind in ("wrote", "made")}
     made = {one.name for one in lines if one.kind == "made"}
-    seen_endings = tuple(one.name for one in lines if one.kind == "seen ending")
-    # Where the stage was seen to use a folder that a text names, it is known which of its files matter.
-    used = [_absolute(one.name) for one in lines if one.kind in _SHOWING_USE and (one.state or one.kind != "handed")]
+    # What the stage was seen to read shows which files a folder's name or a computed name stands for.
+    # That proves nothing if it has a library that may have opened others.
+    shown = () if any(one.kind == "opens unseen" for one in lines) else lines
+    seen_endings = tuple(one.name for one in lines if one.kind == "written ending")
+    seen_endings += tuple(one.name for one in shown if one.kind == "read ending")
+    used = [_absolute(one.name) for one in shown if one.kind in _SHOWING_USE and (one.state or one.kind != "handed")]
     entered = _with_folders(written.union(used) if any(one.kind == "name" for one in lines) else ())
     written_in = _with_folders(written)
 
     def is_input(one: Read) -> bool:
         if one.kind not in states.STATES or one.kind == "output":
-            return one.kind not in ("wrote", "made", "seen ending")
+            return one.kind not in ("wrote", "made", "read ending", "written ending", "opens unseen")
         path = _absolute(one.name)
         if one.kind == "ending":
             return not path.endswith(seen_endings)

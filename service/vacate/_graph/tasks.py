@@ -56,7 +56,7 @@ class Tasks:
         driver: drivers.Driver,
         executor: Executor | None,
     ) -> None:
-        self.executor = executor
+        self.executor, self.syncs = executor, run.syncs
         self.published: dict[Node[Any], Outcome] = {}
         self._run, self._workspace, self._resume, self.driver = run, run.workspace, resume, driver
         self.streams: dict[Step, Stream] = {}  # of the running steps that maps may read as they go
@@ -210,7 +210,7 @@ class Tasks:
             )
             finished = outcome.published is not None or outcome.report.status is Status.WITHHELD
             if finished and checkpoint.folder.exists():  # it goes only once the result would outlive a power cut
-                finished = self._run.wait_for_disk() is None
+                finished = self.syncs.wait() is None
             return outcome
         finally:
             checkpoint.close(finished=finished)
@@ -260,7 +260,9 @@ class Tasks:
                     for other in self._graph.steps.values()
                     if other is not step and (attempt := self._latest_attempts.get(other.slot))
                 )
-                if not self._workspace.is_whole(manifest):
+                if self._workspace.may_be_lost(manifest):
+                    reason = "its stored outputs were not yet on the disk when their run or their machine stopped"
+                elif not self._workspace.is_whole(manifest):
                     reason = "its stored outputs are missing, changed or moved"
                 elif changed := reads.Changes(log_path, spec.options.environment(), others=others).reason:
                     reason = changed

@@ -32,7 +32,8 @@ def sync_all(paths: Iterable[Path | str]) -> None:
         if len(todo) > _MANY:
             return _sync_file_system(os.path.dirname(todo[0]))
         if os.path.isdir(path) and not os.path.islink(path):
-            todo += [os.path.join(path, name) for name in os.listdir(path)]
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # its user has just removed it
+                todo += [os.path.join(path, name) for name in os.listdir(path)]
     for path in reversed(todo):
         if not os.path.islink(path) and (os.path.isdir(path) or os.path.isfile(path)):
             sync(path)
@@ -52,17 +53,17 @@ class InBackground:
 
     def __init__(self) -> None:
         self._todo: queue.Queue[Callable[[], None] | None] = queue.Queue()
-        self._failure: OSError | None = None
+        self.failure: BaseException | None = None  # the first
         self._thread = threading.Thread(target=self._work, name="vacate-syncing", daemon=True)
         self._thread.start()
 
     def add(self, step: Callable[[], None]) -> None:
         self._todo.put(step)
 
-    def wait(self) -> OSError | None:
+    def wait(self) -> BaseException | None:
         """Wait for all that has been added. Gives the first failure so far."""
         self._todo.join()
-        return self._failure
+        return self.failure
 
     def close(self) -> None:
         self._todo.put(None)
@@ -72,7 +73,7 @@ class InBackground:
         while step := self._todo.get():
             try:
                 step()
-            except OSError as error:
-                self._failure = self._failure or error
+            except BaseException as error:
+                self.failure = self.failure or error
             finally:
                 self._todo.task_done()

@@ -23,8 +23,9 @@ from vacate_monitors import processes
 from vacate_monitors.baseline import DeviceBaseline
 from vacate_monitors.verdict import Judgement
 from vacate_stages.process.descriptors import Private
+from vacate_stages.process.finishing import DATA_LOST
 
-from .._errors import WorkspaceError, remedy_for
+from .._errors import WorkspaceError, not_stored, remedy_for
 from .._report import report_from_dict
 from . import migrations, syncing
 from .files import Versioned, from_json, to_json, unique_name, write_json
@@ -149,33 +150,40 @@ class Workspace:
                     found.append((path.stat().st_mtime_ns, path, manifest))
         return [(path, manifest) for _, path, manifest in sorted(found, key=lambda entry: entry[:2])]
 
-    def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
-        """Store a manifest. One that is stored already is only marked as used."""
+    def shelve(self, shelf: Shelf, manifest: Manifest) -> Manifest:
+        """Store a manifest, and give it as it is stored. One that is there already is only marked as used."""
         path = self.manifest_path(shelf, manifest.key)
         stored = self.read(path, Manifest)
-        is_stored = stored and msgspec.structs.replace(stored, report=manifest.report, boot=manifest.boot) == manifest
-        if not (is_stored and _mark_as_used(path)):
+        if stored and stored.attempt == manifest.attempt:
+            manifest = msgspec.structs.replace(manifest, boot=stored.boot)
+        if not (stored and msgspec.structs.replace(stored, report=manifest.report) == manifest and _mark_as_used(path)):
             # Where a result is already on the disk, a power cut must not take its manifest.
             write_json(path, manifest, durable=self.is_synced(manifest))
         if shelf == "published":
             self.manifest_path("withheld", manifest.key).unlink(missing_ok=True)
+        return manifest
 
     def is_synced(self, manifest: Manifest) -> bool:
-        return (self.folder(manifest.attempt) / SYNCED_FILE).exists()
+        return manifest.boot is None or (self.folder(manifest.attempt) / SYNCED_FILE).exists()
+
+    def may_be_lost(self, manifest: Manifest) -> bool:
+        """Whether its machine may have stopped before its files reached the disk."""
+        return manifest.boot != processes.boot_id() and not self.is_synced(manifest)
 
     def sync(self, shelf: Shelf, manifest: Manifest) -> None:
-        """Make a shelved result outlive a power cut. If the disk refuses, the result is taken off its shelf."""
+        """Make a shelved result outlive a power cut. If the disk has lost a part of it, it is taken off its shelf."""
         path, folder = self.manifest_path(shelf, manifest.key), self.folder(manifest.attempt)
         try:
             syncing.sync_all([folder, path])
             for parent in (folder.parent, path.parent):
                 syncing.sync(parent)
-            with contextlib.suppress(PermissionError):  # it is another user's
+            with contextlib.suppress(PermissionError, FileNotFoundError):  # it is another user's, or they removed it
                 (folder / SYNCED_FILE).touch()
             syncing.sync(folder)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
+        except OSError as cause:
+            if cause.errno in DATA_LOST and (self.read(path, Manifest) or manifest).attempt == manifest.attempt:
+                path.unlink(missing_ok=True)
+            raise not_stored(report_from_dict(manifest.report), cause) from cause
 
     def refers(self, attempt: str) -> list[str]:
         """The attempts that this one's result may point into."""
@@ -194,7 +202,7 @@ class Workspace:
 
     def is_whole(self, manifest: Manifest) -> bool:
         """Whether every file is as it was published, and where the value's paths expect it."""
-        if manifest.boot not in (None, processes.boot_id()) and not self.is_synced(manifest):
+        if self.may_be_lost(manifest):
             return False
         output_dir = manifest.report["output_dir"]
         if output_dir and os.path.realpath(Path(output_dir).parent) != os.path.realpath(self.folder(manifest.attempt)):
@@ -223,7 +231,7 @@ class GraphRun:
                 fcntl.flock(self._claims.fd, fcntl.LOCK_EX)
         except OSError as error:
             raise workspace.unusable(error) from error
-        self._syncing = syncing.InBackground()
+        self.syncs = syncing.InBackground()  # of all that it shelves
 
     def claim(self, attempts: list[str]) -> None:
         with self.workspace.locked():
@@ -241,22 +249,16 @@ class GraphRun:
         write_json(self.workspace.folder(attempt) / REFERS_FILE, _Refers(FORMAT, refers))
 
     def shelve(self, shelf: Shelf, manifest: Manifest) -> None:
-        self.workspace.shelve(shelf, manifest)
+        manifest = self.workspace.shelve(shelf, manifest)
         if not self.workspace.is_synced(manifest):
-            self._syncing.add(functools.partial(self.workspace.sync, shelf, manifest))
+            self.syncs.add(functools.partial(self.workspace.sync, shelf, manifest))
         if shelf == "published":
             self.subjects[manifest.attempt] = manifest.subject
             with self._lock, (self.folder / SHELVED_FILE).open("a", encoding="utf-8") as file:
                 print(manifest.key, to_json(manifest), file=file)
 
-    def wait_for_disk(self) -> OSError | None:
-        """Wait until all that it has shelved is synced. Gives the first failure."""
-        return self._syncing.wait()
-
     def succeed(self) -> None:
         """Put back what an overlapping run has displaced: a mixture of two runs' results would match no later key."""
-        if error := self.wait_for_disk():
-            raise self.workspace.unusable(error) from error
         with contextlib.suppress(OSError), self.workspace.locked(alone=True):
             caller = os.getpid(), psutil.Process().create_time(), threading.get_ident()
             write_json(self.folder / RETURNED_FILE, Returned(FORMAT, time.time(), caller, list(self.subjects)))
@@ -269,5 +271,5 @@ class GraphRun:
 
     def close(self) -> None:
         with contextlib.closing(self._claims):
-            self._syncing.close()
+            self.syncs.close()
             (self.folder / SHELVED_FILE).unlink(missing_ok=True)

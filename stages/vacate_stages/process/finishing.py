@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import frameworks, users_code
 
-_DATA_LOST = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+DATA_LOST = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _libc = ctypes.CDLL(None)
 _STREAM: Any = io.IOBase.__base__  # the C class, which is far quicker to test for than the abstract one
 
@@ -134,5 +134,5 @@ def _try(action: Any) -> None:
     try:
         action()
     except Exception as error:
-        if any(os.strerror(number) in str(error) for number in _DATA_LOST):  # TensorFlow's errors have no errno
+        if any(os.strerror(number) in str(error) for number in DATA_LOST):  # TensorFlow's errors have no errno
             raise OSError(str(error)) from error

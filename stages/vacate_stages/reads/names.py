@@ -14,6 +14,7 @@ from .. import reach, users_code
 LONGEST_PATH = 4096
 SMALL_FILE = 64 << 10  # bytes; the text of a file up to this size may name others, as a configuration does
 TEXT_FILES = (".cfg", ".conf", ".csv", ".env", ".gin", ".ini", ".json", ".sql", ".toml", ".txt", ".yaml", ".yml")
+OPENING_UNSEEN = frozenset({"cv2", "duckdb", "tensorflow"})  # libraries whose paths never pass through Python
 MAGIC = re.compile(r"[*?[]")
 _MOST_PARTS = 1000  # of a value that is looked through
 _QUOTED = re.compile(r"""['"]([^'"\n]+)""")
@@ -34,7 +35,8 @@ def words_in_file(path: str) -> set[str]:
         if os.path.getsize(path) <= SMALL_FILE and os.path.isfile(path):
             with open(path, errors="surrogateescape") as file:
                 text = file.read()
-            return {*_WORD.findall(text), *_QUOTED.findall(text), *_REST_OF_A_LINE.findall(text)}
+            if "\0" not in text:
+                return {*_WORD.findall(text), *_QUOTED.findall(text), *_REST_OF_A_LINE.findall(text)}
     return set()
 
 

@@ -1,5 +1,6 @@
 """Decide which of the paths and variables that a process uses are inputs of its stage, and log their states."""
 
+import collections
 import glob
 import itertools
 import os
@@ -16,7 +17,7 @@ from .log import Log, Watching
 from .outputs import Outputs
 
 _MANY_READS = 1000  # in one job, after which each folder that it reads in counts as a whole, which is much quicker
-_MOST_TEXT_FILES = 20  # in one job, whose words are followed
+_MOST_TEXT_FILES = 20  # in one job, whose words are followed: so many with a usual ending, and as many others
 _CLOCK_TICK_NS = 10_000_000  # by which a file's times may lag behind the clock
 _PATH_LIKE = re.compile(r"/|\.[A-Za-z*]")
 _NAMED = ("name", "handed")  # the kinds that stand for all that is at a path
@@ -30,7 +31,9 @@ class Notes:
         self._outputs, self._cwd = Outputs(self._log), first.cwd
         self._workspace = os.path.dirname(os.path.dirname(os.path.dirname(first.log)))
         self._endings = tuple(name.rpartition("*")[2] for kind, name in first.spelled if kind == "ending")
+        self._endings_used: set[tuple[str, str]] = set()
         self._named: dict[str, str | None] = {}  # the first state of each path that a library may use unseen
+        self._may_open_unseen = False
         self._seen_read: set[str] = set()
         self._may_write: set[str] = set()
         self._made_by_libraries: set[str] = set()
@@ -38,7 +41,8 @@ class Notes:
         self._forget_job()
 
     def _forget_job(self) -> None:
-        self.may_have_removed, self._text_files, self._began = False, 0, time.time_ns() - _CLOCK_TICK_NS
+        self.may_have_removed, self._began = False, time.time_ns() - _CLOCK_TICK_NS
+        self._files_searched = collections.Counter[bool]()
         self._scans: states.Scans = {}
         self.whole_folders: set[str] = set()  # each as it is spelled in the current working folder
 
@@ -80,6 +84,9 @@ class Notes:
             if (path := self._made_by_libraries.pop()) in self._named and os.path.isfile(path):
                 outputs.note_output(path)
         outputs.end_job(last=last)
+        if not self._may_open_unseen and (libraries := [*filter(sys.modules.get, names.OPENING_UNSEEN)]):
+            self._may_open_unseen = True
+            self._log.add(0, "opens unseen", min(libraries))
 
     def _is_only_read(self, path: str) -> bool:
         """If such a path has changed meanwhile, that was another program's doing."""
@@ -106,8 +113,9 @@ class Notes:
         if len(self._log.noted) > _MANY_READS and self._may_be_input(folder := os.path.dirname(path)):
             self.read(caller, "folder", folder)
             self.whole_folders.add(text.rpartition("/")[0])
-        if self._text_files < _MOST_TEXT_FILES and path.endswith(names.TEXT_FILES):
-            self._text_files, words = self._text_files + 1, names.words_in_file(path)
+        if self._files_searched[is_usual := path.endswith(names.TEXT_FILES)] < _MOST_TEXT_FILES:
+            self._files_searched[is_usual] += 1
+            words = names.words_in_file(path)
             self.words.update(filter(str.isupper, words))
             self._follow(caller.site, words, {self._cwd, os.path.dirname(path)})
 
@@ -118,7 +126,7 @@ class Notes:
         path = os.path.abspath(text)
         if not caller.is_user and (ignored.is_a_librarys_own(path, self._cwd) or text in sys.path):
             return None
-        self._note_ending(text)
+        self._note_ending("read ending", text)
         is_own = path in self._outputs.written and kind not in ("folder", "matches")
         if is_own or ignored.is_never_input(path, self._workspace):
             return None
@@ -136,7 +144,7 @@ class Notes:
         path = os.path.abspath(text := os.path.expanduser(text))
         if path in sys.path or path in self._outputs.written or ignored.is_a_librarys_own(path, self._cwd):
             return
-        self._note_ending(text)
+        self._note_ending("read ending", text)
         if self._may_be_input(path):
             (self._seen_read if caller.is_reading else self._may_write).add(path)
             is_pattern = names.MAGIC.search(text) and not os.path.exists(path)
@@ -144,7 +152,7 @@ class Notes:
 
     def wrote(self, caller: Caller, text: str, kind: str, *, is_anew: bool) -> None:
         """A file that is read first, such as a counter, or that is only added to, such as a log, is no output."""
-        self._note_ending(text)
+        self._note_ending("written ending", text)
         if not ignored.is_never_input(path := os.path.abspath(text), self._workspace):
             self._outputs.note_written(path, kind)
             if is_anew and path not in self._seen_read and not caller.is_housekeeping:
@@ -186,11 +194,12 @@ class Notes:
             return states.of_folder(path, self._scans)
         return states.of_name(path, self._scans) if kind in _NAMED else states.STATES[kind](path)
 
-    def _note_ending(self, text: str) -> None:
-        """Once Python is seen to use a file with such an ending, the code's computed names need no guess."""
+    def _note_ending(self, kind: str, text: str) -> None:
+        """Python is seen to use a file with such an ending, which may be what the code's computed name stands for."""
         for ending in filter(text.endswith, self._endings):
-            self._log.add(0, "seen ending", ending)
-            self._endings = tuple(one for one in self._endings if one != ending)
+            if (kind, ending) not in self._endings_used:
+                self._endings_used.add((kind, ending))
+                self._log.add(0, kind, ending)
 
     def _name_of(self, text: str, path: str) -> str:
         return path if os.path.isabs(text) else os.path.relpath(path, self._cwd)
