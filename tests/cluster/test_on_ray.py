@@ -198,9 +198,11 @@ def test_ctrl_c_or_the_drivers_death_ends_the_stages_on_every_node(nodes, tmp_pa
     )
     workers = [gate.news() for gate in gates]
     kill(driver.pid, number)
-    assert driver.wait() == -number
+    driver.wait()
     if number == signal.SIGKILL:
         wait_for(lambda: not nodes.used())
+    else:
+        assert "\nKeyboardInterrupt\n" in (text := driver.stderr.read()), text
     assert not any(map(alive, workers)) and nodes.used() == 0
 
 
