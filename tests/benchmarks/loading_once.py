@@ -34,8 +34,10 @@ def real_model(way):
     import embed
 
     shards = embed.read_shards()
-    if way in ("vacate", "profiled"):
-        vectors = embed.embed.options(profile=way == "profiled").map(shards)
+    if way == "vacate":
+        vectors = embed.embed.map(shards)
+    elif way == "profiled":
+        vectors = embed.embed.options(profile=True).map(shards)
     elif way == "loop":
         vectors = [encode(shard) for shard in shards]
     elif way == "executor":
