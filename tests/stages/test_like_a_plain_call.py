@@ -18,7 +18,7 @@ import pexpect
 import pytest
 
 import vacate
-from support import VACATE, cli, hold, in_background, python, write
+from support import VACATE, cli, hold, in_background, python, wait_for, write
 
 
 def test_a_bound_method_of_a_global_generator_draws_new_numbers_and_can_be_resumed():
@@ -287,8 +287,7 @@ def test_a_slow_import_that_no_reading_finds_gets_its_template_during_the_first_
     caplog.set_level(logging.DEBUG, "vacate")
     stage = vacate.stage(lambda name: (__import__(name).__name__, gate.pass_through()), env={"OMP_ONLY_HERE": "1"})
     call = in_background(stage, "sklearn")
-    gate.news()
-    assert "starting a template for numpy, scipy, sklearn" in caplog.text
+    wait_for(lambda: "starting a template for numpy, scipy, sklearn" in caplog.text, "a template with scikit-learn")
     gate.open()
     call.result(), caplog.clear(), stage("sklearn")
     assert "starting a template" not in caplog.text
