@@ -9,9 +9,10 @@ PYTEST_FLAGS := -q --timeout 300
 MAIN_FLAGS = $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" -k "not in_frameworks"
 COMPILE := -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
 QUICK_TESTS := $(patsubst %,'%',$(shell grep ^tests tests/quick.txt))
-CORE_TESTS := tests/monitors/test_verdicts.py tests/monitors/test_escapes.py tests/ways_to_run tests/stages/test_teardown.py
-CORE_TESTS += tests/stages/test_like_a_plain_call.py tests/service/test_values.py tests/service/test_exec.py
-CORE_TESTS += tests/stages/test_threads.py tests/stages/test_randomness.py
+# What a new Python tends to change: pickles, bytecode, threads, forks, signals, asyncio and debugging.
+NEWEST_TESTS := $(patsubst %,tests/stages/test_%.py,teardown like_a_plain_call threads randomness)
+NEWEST_TESTS += $(patsubst %,tests/ways_to_run/test_%.py,cells commands generators_and_async map sessions)
+NEWEST_TESTS += tests/service/test_values.py
 WITH_CUDA_BUILDS := $(VENV)-cuda/bin/python tests/simgpu/simgpu.py run --cuda-builds
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
@@ -78,7 +79,7 @@ test-cuda: $(VENV)-cuda/ready
 # The core on the newest Python, without TensorFlow.
 test-newest: $(VENV)-newest/ready
 	$(VENV)-newest/bin/python $(COMPILE)
-	$(VENV)-newest/bin/python -m pytest $(PYTEST_FLAGS) -n 3 $(CORE_TESTS)
+	$(VENV)-newest/bin/python -m pytest $(PYTEST_FLAGS) -n 3 $(NEWEST_TESTS)
 
 # On a machine with a network: gather what tests/gpu needs, for Python $(GPU_PYTHON) on $(GPU_MACHINE).
 gpu-wheels:

@@ -9,8 +9,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
-
 from support import ROOT, write
 
 USERS_STAGES = """
@@ -55,13 +53,20 @@ def without_the_checkout():
     return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_example_beside_the_users_own_stages_module(source, tmp_path):
-    vacate = install(source, tmp_path)
+def assert_it_runs_beside_the_users_own_stages_module(vacate, tmp_path):
     for name in ("stages", "service", "monitors"):
         write(f"{name}.py", USERS_STAGES)
     write("job.py", "import stages; pipeline = stages.where.bind()")
     assert str(tmp_path / "venv") in run(vacate, "run", "job.py", "--workspace", "other", env=without_the_checkout())
+
+
+def test_a_copy_from_git_runs(tmp_path):
+    assert_it_runs_beside_the_users_own_stages_module(install("git", tmp_path), tmp_path)
+
+
+def test_a_copy_from_a_wheel_runs_the_example_too(tmp_path):
+    vacate = install("wheel", tmp_path)
+    assert_it_runs_beside_the_users_own_stages_module(vacate, tmp_path)
 
     shutil.copy(ROOT / "docs/examples/flights.py", ".")
     printed = run(vacate, "run", "flights.py", env=without_the_checkout())

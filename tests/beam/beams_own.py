@@ -1,7 +1,9 @@
 """Run Beam's own tests, from the installed package, with the twins swapped in. Prints JSON: beams_own.py MODULE"""
 
 import importlib
+import inspect
 import json
+import re
 import sys
 import types
 import unittest
@@ -38,11 +40,16 @@ def cases(suite):
         yield from cases(one) if isinstance(one, unittest.TestSuite) else [one]
 
 
+def may_use_a_twin(case):
+    """Beam has many tests of other transforms, which take time and would say nothing."""
+    return re.search(r"ParDo|Map|side_input", inspect.getsource(getattr(case, case._testMethodName)))
+
+
 def main(name):
     direct_runner.SwitchingDirectRunner.run_pipeline = without_a_download
     module = importlib.import_module(f"apache_beam.transforms.{name}")
     module.beam, found = Swapped("apache_beam"), {}
-    for case in cases(unittest.defaultTestLoader.loadTestsFromModule(module)):
+    for case in filter(may_use_a_twin, cases(unittest.defaultTestLoader.loadTestsFromModule(module))):
         used.clear()
         case.run(result := unittest.TestResult())
         if used and not result.skipped:

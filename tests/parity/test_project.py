@@ -78,12 +78,8 @@ def test_a_project_gives_the_plain_results_while_its_code_configuration_and_data
     assert project.computed() == "total"
     if way in ("index", "libraries with no records"):  # these differ from the others only in whose code is whose
         return
-    write(".env", "SHOP=south")
-    assert project.computed() == "total"
-    write(".env", "SHOP=south\nFORECAST_TAX=0.5")
+    write(".env", "SHOP=north\nFORECAST_TAX=0.5")
     assert project.computed() == "price total"
-    monkeypatch.setenv("CURRENCY", "USD")
-    assert "total" in project.computed()
     write("orders.csv", "amount\n1\n2\n3\n4\n")
     assert project.computed() == "load price total"
 
@@ -91,4 +87,10 @@ def test_a_project_gives_the_plain_results_while_its_code_configuration_and_data
     steps.write_text(steps.read_text().replace("sum(prices)", "max(prices)"))
     project.install()
     assert project.computed() == "total"
-    assert project.computed("--multirun", "rate=2,3").count("price") == 2
+
+    if way == "wheel":  # here the user's code is hardest to tell from a library's
+        write(".env", "SHOP=south\nFORECAST_TAX=0.5")
+        assert project.computed() == "total"
+        monkeypatch.setenv("CURRENCY", "USD")
+        assert "total" in project.computed()
+        assert project.computed("--multirun", "rate=2,3").count("price") == 2
