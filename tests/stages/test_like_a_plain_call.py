@@ -4,8 +4,8 @@ import dataclasses
 import inspect
 import io
 import json
-import logging
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -283,14 +283,29 @@ def test_the_cold_start_is_paid_once_and_the_log_says_why_a_template_starts():
     assert second.endswith("since template 1 was started with another OMP_NUM_THREADS")
 
 
-def test_a_slow_import_that_no_reading_finds_gets_its_template_during_the_first_call(gate, caplog):
-    caplog.set_level(logging.DEBUG, "vacate")
-    stage = vacate.stage(lambda name: (__import__(name).__name__, gate.pass_through()), env={"OMP_ONLY_HERE": "1"})
-    call = in_background(stage, "sklearn")
-    wait_for(lambda: "starting a template for numpy, scipy, sklearn" in caplog.text, "a template with scikit-learn")
+@pytest.mark.parametrize("callers_import", ["os", "sklearn"])
+def test_a_slow_import_that_no_reading_finds_gets_its_template_during_the_first_call(program, gate, callers_import):
+    script = f"""
+        import contextlib, importlib.util, logging, pickle, sys, vacate, {callers_import}
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        logging.getLogger("vacate").setLevel("DEBUG")
+
+        @vacate.stage
+        def load(only_sought, missing, name, gate):
+            assert importlib.util.find_spec(only_sought)
+            with contextlib.suppress(ImportError):
+                __import__(missing)
+            __import__(name), gate.pass_through()
+
+        for _ in range(2):
+            load("apache_beam", "cupy", "sklearn", pickle.loads({pickle.dumps(gate)}))
+            print("returned")
+    """
+    with open("printed", "w") as printed:
+        process = program(script, stdout=printed)
+    wait_for(lambda: "starting a template for numpy, scipy, sklearn" in Path("printed").read_text(), "its template")
     gate.open()
-    call.result(), caplog.clear(), stage("sklearn")
-    assert "starting a template" not in caplog.text
+    assert process.wait() == 0 and "starting a template" not in Path("printed").read_text().partition("returned")[2]
 
 
 def test_commands_survive_a_name_that_the_terminal_cannot_show(gpu, gate):

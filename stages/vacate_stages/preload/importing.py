@@ -8,14 +8,15 @@ import itertools
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 
 from vacate_monitors import processes
 from vacate_monitors.processes import Process
 
 from .. import frameworks
 from ..frameworks import cuda
+from ..limits import hook
 from ..messages import Loaded, Preload, Unforkable
 from . import libraries
 from .keras_choice import KerasChoice
@@ -49,24 +50,15 @@ def with_import_effects(env: Mapping[str, str]) -> dict[str, str]:
     return {**_set_by_imports, **env}
 
 
-class _Announcer:
-    def __init__(self, tell: Callable[[str], object]) -> None:
-        self._tell: Callable[[str], object] | None = tell
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        # A mere search for it comes through importlib.util.
-        if self._tell and libraries.is_slow(name) and "importlib.util" not in _modules_above():
-            tell, self._tell = self._tell, None
-            tell(name)
-
-
-def _modules_above() -> list[object]:
-    return [frame.f_globals.get("__name__") for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5)]
-
-
 def on_first_slow_library(tell: Callable[[str], object]) -> None:
     """In a worker. The caller can then prepare a template for the next call, while this one imports."""
-    sys.meta_path.insert(0, _Announcer(tell))
+    imports = itertools.count()
+
+    def tell_once(module: ModuleType) -> None:
+        if next(imports) == 0:
+            tell(module.__name__)
+
+    hook.before_import(dict.fromkeys(libraries.SLOW, tell_once))
 
 
 @contextlib.contextmanager

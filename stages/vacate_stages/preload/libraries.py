@@ -46,8 +46,7 @@ def is_light(modules: Iterable[str]) -> bool:
     return all(name.partition(".")[0] in _LIGHT for name in modules)
 
 
-def is_slow(name: str) -> bool:
-    return name in _HEAVY and not is_light([name])
+SLOW = frozenset(name for name in _HEAVY if not is_light([name]))
 
 
 def in_import_order(names: Iterable[str]) -> tuple[str, ...]:

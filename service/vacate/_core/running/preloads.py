@@ -30,7 +30,7 @@ def _code_of(spec: StageSpec) -> Hashable:
 
 def learn(spec: StageSpec, imported: frozenset[str]) -> None:
     """Remember imports that no reading of the code can find, such as those of a helper imported late."""
-    slow = frozenset(filter(libraries.is_slow, imported))
+    slow = imported & libraries.SLOW
     if imported and (code := _code_of(spec)) is not None:
         if len(_imported_last_time) >= _MOST_REMEMBERED:
             _imported_last_time.clear()
