@@ -16,6 +16,7 @@ import pytest
 
 import vacate
 from support import forever
+from vacate_monitors import processes
 from vacate_stages.process import threads, writers
 
 PAUSE = 3.2  # the thread's own slowness, beyond the time after which the wait is explained
@@ -173,6 +174,19 @@ def test_a_child_that_is_still_writing_is_waited_for(way):
     stage = vacate.stage(start_child, keep_warm=60 * (way == "warm"))
     paths = stage.map(list(CHILDREN)) if way == "map" else map(stage, CHILDREN)
     assert [len(path.read_text().split()) for path in paths] == [6] * len(CHILDREN)
+
+
+@pytest.mark.parametrize("is_a_writer", [True, False])
+def test_a_child_that_shows_no_arguments_yet_is_judged_once_it_does(is_a_writer):
+    def start_slowly():
+        read, hidden = processes.read_file, iter([b""] * 3)
+        processes.read_file = lambda pid, name: next(hidden, read(pid, name)) if name == "cmdline" else read(pid, name)
+        writers.PATIENCE_SECONDS *= is_a_writer
+        CHILDREN["argument"](vacate.output_dir()) if is_a_writer else subprocess.Popen(["sleep", "600"])
+        return vacate.output_dir() / "rows"
+
+    rows = vacate.stage(start_slowly)()
+    assert not is_a_writer or len(rows.read_text().split()) == 6
 
 
 def test_a_child_that_logs_the_workers_own_output_gets_its_end():
