@@ -11,6 +11,7 @@ import simgpu
 import vacate
 from simgpu import GiB, MiB
 from support import CONTEXT, note, notes, python
+from vacate_stages.process import growth
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
 
@@ -259,6 +260,7 @@ def test_a_leak_inside_tensorflows_pool_does_not_end_a_map(gpu):
     def leak(number):
         import tensorflow as tf
 
+        growth._POOL_SECONDS = 600  # as if the items took no time at all
         kept.append(tf.zeros(8 * MiB))
         return number
 

@@ -31,9 +31,14 @@ class Growth:
         before = self._levels
         has_moved = not before or host - before[0] >= _NOTABLE or abs(free - before[1]) >= _NOTABLE
         if self._cuda and (has_moved or time.monotonic() >= self._pools_due):
+            earlier = self._in_pools()
             self.pools = {pool: use for pool, use in frameworks.pool_uses().items() if use.now}
-            self._pools_due = time.monotonic() + _POOL_SECONDS
-        in_pools = sum(use.now for use in self.pools.values())
+            # While they rise, look after every job: quick ones could fill a pool between two looks.
+            self._pools_due = 0.0 if self._in_pools() > earlier else time.monotonic() + _POOL_SECONDS
+        in_pools = self._in_pools()
         if has_moved := has_moved or bool(before and in_pools - before[2] >= _NOTABLE):
             self._levels = host, free, in_pools
         return has_moved
+
+    def _in_pools(self) -> int:
+        return sum(use.now for use in self.pools.values())
