@@ -9,10 +9,10 @@ PYTEST_FLAGS := -q --timeout 300
 MAIN_FLAGS = $(PYTEST_FLAGS) -n 3 --dist loadgroup -m "not gpu" -k "not in_frameworks"
 COMPILE := -m compileall -q service stages monitors tests/support.py tests/simgpu/simgpu.py
 QUICK_TESTS := $(patsubst %,'%',$(shell grep ^tests tests/quick.txt))
-# What a new Python tends to change: pickles, bytecode, threads, forks, signals, asyncio and debugging.
+# The verdicts, and what a new Python tends to change: pickles, bytecode, threads, forks, signals, asyncio and debugging.
 NEWEST_TESTS := $(patsubst %,tests/stages/test_%.py,teardown like_a_plain_call threads randomness)
 NEWEST_TESTS += $(patsubst %,tests/ways_to_run/test_%.py,cells commands generators_and_async map sessions)
-NEWEST_TESTS += tests/service/test_values.py
+NEWEST_TESTS += tests/service/test_values.py tests/monitors/test_verdicts.py tests/monitors/test_escapes.py
 WITH_CUDA_BUILDS := $(VENV)-cuda/bin/python tests/simgpu/simgpu.py run --cuda-builds
 
 # Google's client libraries would otherwise look for a cloud's metadata server.
