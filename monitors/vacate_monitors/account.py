@@ -8,7 +8,7 @@ import uuid
 
 import msgspec
 
-from .book import Note
+from .members import Note
 from .ownership import UNSEEN, Ownership
 from .samples import TOLERANCE, Sample
 from .unlisted import UnlistedEnd

@@ -10,13 +10,13 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from . import unlisted
 from .amounts import Amount, Mark, in_place_of, joint_matches, latest_first, less, matches, near
+from .members import Member, Note, confirm
 from .samples import TOLERANCE, Sample
 from .unlisted import UnlistedEnd
 
@@ -26,29 +26,6 @@ MEMORY_SECONDS = 60.0  # after which the book forgets a silent stage, and takes 
 _CLAIM_SECONDS = 2.0  # within which every stage that is not suspended has looked at its processes again
 _HEARTBEAT_SECONDS = 1.0
 _MOST_TAKEN = 64
-
-
-class Note(NamedTuple):
-    """What a stage tells the book along with a sample."""
-
-    stage: str
-    title: str
-    entries: frozenset[int] = frozenset()  # its own, with those that have just left
-    holds_unlisted: bool = False
-    unlisted_end: UnlistedEnd | None = None
-    unseen_end: bool = False  # a process has ended that may have taken memory since the stage's last sample
-    is_partial: bool = False  # other stages cannot write to this book, so no single fall can be told from theirs
-
-
-class Member(msgspec.Struct, frozen=True):
-    """A stage that reads the GPU."""
-
-    seen_at: float
-    last: Mark  # at its last sample
-    base: Mark  # at its last sample in which it held nothing outside the list
-    unseen_end_at: float | None = None
-    holds_unlisted: bool = False
-    is_partial: bool = False  # as in its last note
 
 
 class Book(msgspec.Struct):
@@ -75,8 +52,11 @@ class Book(msgspec.Struct):
         if not book.agrees_with(reading):
             book._follow(reading, note, is_ending=sample.ending)
         book._take_note(note, reading.at, has_looked=sample.again is None)
+        has_ended = note.unseen_end or note.unlisted_end or (sample.ending and note.entries)
+        back = (self._waiting() | ({note.stage} if has_ended else set())) - book._waiting()
         book._settle_by_level(reading.at)
         book._forget(reading.at)
+        book.members = confirm(book.members, back, Mark(book.changed_at, book.level), reading.at)
         return book
 
     def agrees_with(self, reading: Sample) -> bool:
@@ -93,6 +73,10 @@ class Book(msgspec.Struct):
         earlier = (one for one in self.taken if one.before.at < end)
         unclaimed = (one for one in earlier if member.is_partial or self._may_be_claimed(one, member.seen_at))
         return [*(one for one in self.out if one.before.at < end and _is_expected(one, end)), *unclaimed]
+
+    def is_unconfirmed(self, stage: str) -> bool:
+        """Whether what passed for the stage's release may have been several changes by other stages in one reading."""
+        return stage in self.members and self.members[stage].back_at is not None
 
     def without(self, stage: str, at: float) -> "Book":
         """The book once the stage has its verdict. What it has given up on is no longer expected at any moment."""
@@ -156,17 +140,13 @@ class Book(msgspec.Struct):
         others = [*(one for match in fitting for one in match.amounts), *(smaller if may_add_up else ())]
         others = [one for one in others if not at_once or _is_expected(one, at)]
         self.out = in_place_of(gone, self.out, less(tuple(others), gone).__contains__, at)
-        self.taken = in_place_of(
-            gone, self.taken, self._held_unlisted(fall - sum(one.likely_size for one in leaving)).__contains__, at
-        )
+        self.taken = in_place_of(gone, self.taken, self._may_be_held_unlisted, at)
         if best and gone is best.amounts:
             self._bring_back(gone, fall, at, at_once=at_once)
 
-    def _held_unlisted(self, size: int) -> list[Amount]:
-        """The rises that running stages may hold outside the list, if they add up to that size."""
-        starts = [one.base.at for one in self.members.values() if one.holds_unlisted]
-        rises = [one for one in self.taken if starts and one.before.at >= min(starts)]
-        return rises if sum(one.likely_size for one in rises) >= size - TOLERANCE else []
+    def _may_be_held_unlisted(self, rise: Amount) -> bool:
+        """Whether it may be what a running stage holds outside the list."""
+        return any(one.holds_unlisted and rise.before.at >= one.base.at for one in self.members.values())
 
     def _may_be_claimed(self, rise: Amount, at: float) -> bool:
         """A rise may be from a process that has ended, until each stage has looked at its processes again."""
@@ -201,7 +181,12 @@ class Book(msgspec.Struct):
     def _take_note(self, note: Note, at: float, *, has_looked: bool) -> None:
         """Unless the stage `has_looked` at its processes since the reading, its marks stay where they were."""
         now = Mark(self.changed_at, self.level)
-        member = self.members.get(note.stage) or Member(at, now, now)
+        member = self.members.get(note.stage) or Member(
+            at, now, now, rest=self.rest, is_crowded=any(one.stages and not one.entries for one in self.out)
+        )
+        if note.unseen_end or note.unlisted_end or note.holds_unlisted != member.holds_unlisted:
+            others = {name: replace(one, is_crowded=True) for name, one in self.members.items() if name != note.stage}
+            self.members = self.members | others
         self.out, self.taken = (
             tuple(one.awaited_by(note.stage, note.title) if one.entries & note.entries else one for one in amounts)
             for amounts in (self.out, self.taken)
@@ -213,7 +198,8 @@ class Book(msgspec.Struct):
             self._take_unlisted_end(note, note.unlisted_end, member, at)
         end = note.unlisted_end
         is_unseen = note.unseen_end or (end is not None and (end.counted is None or end.managed > 0))
-        member = Member(
+        member = replace(
+            member,
             seen_at=at if is_unseen or at - member.seen_at >= _HEARTBEAT_SECONDS else member.seen_at,
             last=now if has_looked else member.last,
             base=now if has_looked and not note.holds_unlisted else member.base,
@@ -297,6 +283,9 @@ class Book(msgspec.Struct):
             for one in fitting
             if one.likely_size > TOLERANCE
         )
+
+    def _waiting(self) -> set[str]:
+        return {stage for one in self.out for stage in one.stages}
 
     def _change_out(self, applies: Callable[[Amount], bool], changed: Callable[[Amount], Amount]) -> None:
         self.out = tuple(changed(one) if applies(one) else one for one in self.out)

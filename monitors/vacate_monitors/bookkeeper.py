@@ -10,7 +10,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from .book import Book, Note
+from .book import Book
+from .members import Note
 from .samples import Sample
 
 _TRIES = 50

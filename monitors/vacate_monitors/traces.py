@@ -9,7 +9,8 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 
 from .account import Account
-from .book import Book, Note
+from .book import Book
+from .members import Note
 from .samples import Sample
 from .verdict import Judgement, Verdict, judge
 

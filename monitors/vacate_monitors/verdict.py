@@ -11,6 +11,7 @@ from enum import StrEnum
 from .account import Account
 from .amounts import Amount, near
 from .book import Book
+from .members import CONFIRM_SECONDS
 from .ownership import UNSEEN
 from .samples import TOLERANCE
 from .units import format_size
@@ -75,6 +76,9 @@ def _weigh(account: Account, book: Book) -> _Finding:
     if hiding := book.may_hide(account.stage):
         doubt = f"a process of the stage ended unseen while {label} had yet to get back the memory of"
         return Verdict.UNVERIFIED, f"{doubt} {_others(account, hiding) or 'another program'}", None
+    if book.is_unconfirmed(account.stage):
+        doubt = f"the use of {label} has fallen, but other stages moved it too, so the fall has yet to stand"
+        return Verdict.UNVERIFIED, f"{doubt} for {CONFIRM_SECONDS:g} s", None
     return Verdict.RELEASED, _how_it_came_back(account, book), 0
 
 

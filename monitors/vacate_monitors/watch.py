@@ -10,10 +10,11 @@ import msgspec
 from . import processes
 from .account import Account
 from .baseline import DeviceBaseline
-from .book import Book, Note
+from .book import Book
 from .bookkeeper import Bookkeeper, SharedBook
 from .drivers import Driver
 from .drivers.readings import Device, Reading, has_shrunk
+from .members import Note
 from .samples import Sample, total
 from .series import Series
 from .verdict import Judgement, judge

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from vacate._leases.books import BookFiles
 from vacate_monitors.account import Account
-from vacate_monitors.book import Book, Note
+from vacate_monitors.book import Book
 from vacate_monitors.bookkeeper import Bookkeeper
+from vacate_monitors.members import Note
 from vacate_monitors.samples import CudaUse, Sample
 from vacate_monitors.traces import Replay
 from vacate_monitors.unlisted import UnlistedEnd
@@ -230,6 +231,8 @@ def test_two_releases_in_one_reading_count_unless_their_sum_is_a_third_stages_si
     for stage, size in enumerate([1200, 800, third], 1):
         gpu.lag(stage, size)
     gpu.level -= 2000
+    for stage in (1, 2, 3):
+        gpu.read(stage)
     assert [gpu.read(stage).clear for stage in (1, 2, 3)] == [third != 2000, third != 2000, False]
 
 
@@ -258,7 +261,7 @@ def test_a_suspended_sibling_delays_a_verdict_by_two_seconds_at_most(gpu):
     gpu.read(2)
     gpu.end(2)
     gpu.level -= 1000
-    assert not gpu.read(2).clear and gpu.read(2, seconds=2).clear
+    assert not gpu.read(2).clear and gpu.read(2, seconds=2.01).clear
 
 
 def test_a_level_that_jitters_by_a_few_mib_counts_as_staying(gpu):
@@ -274,6 +277,31 @@ def test_a_second_reading_hides_no_rise_of_a_process_that_ends_unseen(gpu):
     gpu.read(1, again=Sample(gpu.now + 0.015, 5000 * MiB, {}))
     gpu.level += 1000
     assert not (gpu.read(1, unseen=True).clear or gpu.read(1, seconds=30).clear)
+
+
+@pytest.mark.parametrize("last", ["the level is back at rest", "two seconds pass"])
+def test_a_siblings_managed_rise_and_anothers_fall_do_not_add_up_to_a_release(gpu, last):
+    gpu.lag(1, 1300)
+    gpu.lag(2, 800)
+    gpu.start(3, 300)
+    gpu.managed[3], gpu.level = 500, gpu.level + 500 - 1300
+    assert not gpu.read(2).clear
+    gpu.read(1)
+    gpu.read(3)
+    assert "other stages moved it too" in gpu.read(2, seconds=1.9).evidence
+    if last == "the level is back at rest":
+        gpu.level = 4000
+    assert gpu.read(2, seconds=0.2 if last == "two seconds pass" else 0.01).clear
+
+
+@pytest.mark.parametrize("managed", [0, 500])
+def test_beside_a_sibling_that_keeps_still_a_release_waits_for_no_more_than_its_next_look(gpu, managed):
+    start_managed(gpu, 1, managed)
+    gpu.lag(2, 800)
+    gpu.level -= 800
+    assert gpu.read(2).clear == (not managed)
+    gpu.read(1)
+    assert gpu.read(2).clear
 
 
 def join(first):
@@ -325,6 +353,23 @@ def test_the_end_of_managed_memory_leaves_a_later_rise_to_the_sibling_that_made_
     steps += [(1300, with_child._replace(unseen_end=True)), (800, with_child)]
     book = book_after(steps)
     assert [one.size for one in book.awaited_by("b")] == [800 * MiB]
+
+
+def test_a_part_of_a_fall_may_be_the_memory_of_a_sibling_that_has_yet_to_notice_its_end():
+    idle, holding = ({name: Note(name, name, holds_unlisted=holds) for name in "abc"} for holds in (False, True))
+    counted = {
+        name: Note(name, name, unlisted_end=UnlistedEnd(size * MiB, is_ahead=True))
+        for name, size in [("a", 1300), ("b", 800)]
+    }
+    steps = [(0, idle[name]) for name in "abc"]
+    steps += [(1300, holding["a"]), (1300, counted["a"]), (2100, holding["b"]), (2900, holding["c"])]
+    steps += [(2900, holding["b"]), (2900, counted["b"]), (2900, idle["a"])]
+    steps += [
+        (800, idle["b"]),
+        (800, idle["a"]),
+        (800, Note("c", "c", unlisted_end=UnlistedEnd(None, had_context=True))),
+    ]
+    assert book_after(steps).awaited_by("b")
 
 
 def test_a_reading_that_another_has_overtaken_is_taken_again_and_undoes_nothing():

@@ -1,9 +1,9 @@
 """Generated histories of a device that stages share: shared_histories.py COUNT prints the rule's error rates.
 
 Two to four lanes each run one stage after another. Memory comes back up to 5 s late, and in a quarter of the histories
-it does so in four steps. One stage in five is killed, one in five uses the GPU from a child, and one in fifty leaks.
-Each stage reads the device on its own schedule, so changes that fall between two readings merge. On a busy machine
-readings come late, and more of them merge.
+it does so in four steps. One stage in five each is killed, uses the GPU from a child, or uses managed memory, and one
+in fifty leaks. Each stage reads the device on its own schedule, so changes that fall between two readings merge.
+On a busy machine readings come late, and more of them merge.
 """
 
 import collections
@@ -20,15 +20,18 @@ from vacate_monitors.traces import Replay
 
 STRANGERS = ("none", "still", "moving")
 LAST_START, TIMEOUT = 3.0, 15.0
+CONTEXT = 300 * MiB
 
 
 class Stage:
     def __init__(self, pid, now, chance, twins, short):
         self.pid, self.size = pid, 1324 * MiB if twins else histories.size(chance, 400, 3000)
-        self.how = chance.choice(["returns", "returns", "returns", "is killed", "has a child"])
+        self.how = chance.choice(["returns", "returns", "is managed", "is killed", "has a child"])
+        self.returns_itself = self.how in ("returns", "is managed")
+        self.managed = self.size - CONTEXT if self.how == "is managed" else 0
         self.born, self.leaks = now + chance.uniform(0.002, 0.02), chance.random() < 0.02
         self.returns = self.born + (chance.uniform(0.005, 0.06) if short else chance.uniform(0.1, 1.5))
-        self.dies = math.inf if self.how == "returns" else self.returns  # the process that has the memory
+        self.dies = math.inf if self.returns_itself else self.returns  # the process that has the memory
         self.last_look = now
 
 
@@ -53,7 +56,7 @@ class SharedHistory:
 
     def sample(self, stage, at, *, is_last_look=False, is_dead=False):
         theirs = {2 * FOREIGN + n: held for n, one in enumerate(self.strangers) if (held := one.holds(at))}
-        alive = {one.pid: one.size for one in self.stages if one.born <= at < one.dies}
+        alive = {one.pid: one.size - one.managed for one in self.stages if one.born <= at < one.dies}
         entries = {
             "own": alive,
             "host_pids": {FOREIGN + pid: size for pid, size in alive.items()},
@@ -61,17 +64,17 @@ class SharedHistory:
             "nothing": {},
         }[self.view]
         ended, stage.last_look = stage.last_look < stage.dies <= at, at
-        counts = is_last_look and stage.how == "returns" and self.view in ("no_sizes", "nothing")
+        counts = is_last_look and stage.returns_itself and self.view in ("no_sizes", "nothing")
         return Sample(
             at,
             used=sum(theirs.values()) + sum(self.held(one, at) for one in self.stages),
             entries=entries,
             ours={pid: pid for pid in entries if pid == stage.pid},
             outsiders=frozenset(entries.keys() & alive.keys() - {stage.pid}),
-            processes={stage.pid: CudaUse(context=True)} if stage.pid in alive else {},
+            processes={stage.pid: CudaUse(context=True, managed=stage.managed)} if stage.pid in alive else {},
             ending=ended or is_dead,
-            unseen=ended and stage.how != "returns",
-            count=Count(stage.pid, stage.size) if counts else None,
+            unseen=ended and not stage.returns_itself,
+            count=Count(stage.pid, stage.size - stage.managed) if counts else None,
         )
 
     def read(self, stage, at, **how):

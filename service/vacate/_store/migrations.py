@@ -17,7 +17,8 @@ import msgspec
 from vacate_monitors.account import Account
 from vacate_monitors.amounts import Amount, Mark, near
 from vacate_monitors.baseline import DeviceBaseline
-from vacate_monitors.book import Book, Member
+from vacate_monitors.book import Book
+from vacate_monitors.members import Member
 from vacate_monitors.ownership import UNSEEN
 from vacate_monitors.samples import TOLERANCE
 
