@@ -98,6 +98,14 @@ def in_place_of(
     )
 
 
+def could_stand_for(some: Sequence[Amount], others: Sequence[Amount]) -> bool:
+    """Whether a few of `some` could add up to as much as a few of `others`. Only the sums' bounds are compared."""
+    if not (some and others) or any(one.size is None for one in (*some, *others)):
+        return bool(some and others)
+    first, second = ([one.likely_size for one in amounts] for amounts in (some, others))
+    return max(min(first), min(second)) <= min(sum(first), sum(second)) + TOLERANCE
+
+
 def latest_first(amounts: Sequence[Amount]) -> list[Amount]:
     return sorted(amounts, key=lambda one: one.before.at)[::-1]
 

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from . import unlisted
-from .amounts import Amount, Mark, in_place_of, joint_matches, latest_first, less, matches, near
+from .amounts import Amount, Mark, could_stand_for, in_place_of, joint_matches, latest_first, less, matches, near
 from .members import Member, Note, confirm
 from .samples import TOLERANCE, Sample
 from .unlisted import UnlistedEnd
@@ -266,7 +266,11 @@ class Book(msgspec.Struct):
     def _bring_back_from(self, first: Amount, at: float) -> None:
         """The level is where it was before this amount, so all that came later has gone too."""
         self.taken = tuple(one for one in self.taken if one.before.at < first.before.at)
-        self._bring_back([one for one in self.out if one.before.at >= first.before.at], first.likely_size, at)
+        back = [one for one in self.out if one.before.at >= first.before.at]
+        earlier = [one for one in less(self.out, back) if one.stages]
+        if could_stand_for(earlier, back):
+            self.out = in_place_of(back, self.out, earlier.__contains__, at)
+        self._bring_back(back, first.likely_size, at)
 
     def _forget(self, at: float) -> None:
         self.members = {name: one for name, one in self.members.items() if at - one.seen_at <= MEMORY_SECONDS}

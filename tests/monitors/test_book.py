@@ -198,6 +198,16 @@ def test_a_release_in_steps_counts_once_the_level_has_stayed_also_beside_a_leak(
     assert gpu.read(2, seconds=2).clear and not gpu.read(1).clear
 
 
+@pytest.mark.parametrize(("earlier", "is_clear"), [((300, 700), False), ((300, 400), True), ((1500, 1800), True)])
+def test_a_level_that_returns_releases_no_stage_if_what_went_out_earlier_may_have_come_back(gpu, earlier, is_clear):
+    for stage, size in enumerate((*earlier, 1000), 1):
+        gpu.lag(stage, size)
+    for _ in range(2):
+        gpu.level -= 500
+        gpu.read(3)
+    assert gpu.read(3, seconds=3).clear == is_clear and not gpu.read(1).clear
+
+
 def test_an_entry_that_shrinks_before_the_total_does_is_out_in_full(gpu):
     gpu.start(1, 1000)
     gpu.listed[1], gpu.level = 400, gpu.level + 600
