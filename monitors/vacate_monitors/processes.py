@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from .samples import CudaUse
 
 _EXITING = 0x4  # PF_EXITING
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+_STARTING_SECONDS = 2.0
 _GPU_LIBRARY = re.compile(rb"/lib(cuda\.so|nvidia-e?glcore)")  # not NVML's library, which makes no context
 _DEVICE_FILE = re.compile(rb"/dev/(nvidia(\d|-uvm)|dxg)")
 
@@ -142,9 +144,22 @@ def cuda_use(pid: int) -> CudaUse | None:
     return CudaUse(bool(sizes), sum(sizes))
 
 
+def arguments(pid: int) -> str:
+    """Its command line, with a NUL after each argument. Raises OSError if it has none because it runs no program.
+
+    Linux shows no arguments or variables while a program is being loaded, even after Popen has returned. This waits.
+    """
+    deadline = time.monotonic() + _STARTING_SECONDS
+    while not (found := read_file(pid, "cmdline")) and time.monotonic() < deadline:
+        os.readlink(f"/proc/{pid}/exe")
+        time.sleep(0.001)
+    return os.fsdecode(found)
+
+
 def starting_variable(pid: int, name: str) -> str | None:
     """A variable's value when the process's program was started; None if it was unset or cannot be read."""
     try:
+        arguments(pid)
         entries = read_file(pid, "environ").split(b"\0")
     except OSError:
         return None

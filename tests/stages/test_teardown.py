@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -23,6 +24,8 @@ import pytest
 import simgpu
 import vacate
 from support import alive, cli, forever, hold, in_background, kill, python, wait_for
+from vacate_monitors import processes
+from vacate_stages.process import tagging
 
 
 @pytest.fixture(autouse=True)
@@ -297,6 +300,19 @@ def test_the_orphans_of_a_killed_supervisor_are_not_taken_for_strangers(gpu, gat
         call.result()
     assert (gpu.holdings(), caught.value.report.verdict) == ([], "released")
     assert 2 << 30 in [event.bytes for event in gpu.events("alloc")]
+
+
+@pytest.mark.parametrize("hidden_by", ["being loaded", "a late birth"])
+def test_the_search_for_a_stages_tag_finds_a_program_that_has_only_just_started(monkeypatch, hidden_by):
+    read, looks, token = processes.read_file, itertools.count(), uuid.uuid4().hex
+    names, empty_looks = {"being loaded": (("cmdline", "environ"), 4), "a late birth": (("stat",), 1)}[hidden_by]
+    with subprocess.Popen(["sleep", "20"], env={tagging.VARIABLE: token}) as child:
+
+        def read_late(pid, name):
+            return b"" if pid == child.pid and name in names and next(looks) < empty_looks else read(pid, name)
+
+        monkeypatch.setattr(processes, "read_file", read_late)
+        assert [one.pid for one in tagging.end_tagged(token, [])] == [child.pid]
 
 
 def test_a_killed_template_does_not_disturb_a_running_stage(gate):

@@ -4,6 +4,7 @@ Needed only if the supervisor and the template are both killed. A worker is tagg
 with a named mapping, which a fork inherits, and with a variable, which a new program inherits.
 """
 
+import contextlib
 import mmap
 import os
 import time
@@ -39,13 +40,13 @@ def end_tagged(token: str, known: Iterable[Process]) -> list[KilledProcess]:
         suspects[:] = found.values()
         return suspects or None
 
-    return reaper.end(remaining, time.sleep)
+    # A process that forks and exits during one search hides its child from that search.
+    return reaper.end(lambda: remaining() or remaining(), time.sleep)
 
 
 def _is_tagged(process: Process, token: str) -> bool:
-    if processes.starting_variable(process.pid, VARIABLE) == token:
-        return True
-    try:
-        return process.forked and f"/memfd:vacate-{token}".encode() in processes.read_file(process.pid, "maps")
-    except OSError:
-        return False
+    """The mapping comes first, since a fork that starts a program loses that and gains the variable."""
+    with contextlib.suppress(OSError):
+        if process.forked and f"/memfd:vacate-{token}".encode() in processes.read_file(process.pid, "maps"):
+            return True
+    return processes.starting_variable(process.pid, VARIABLE) == token

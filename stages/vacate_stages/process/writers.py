@@ -19,7 +19,6 @@ from .threads import QUIET_SECONDS
 PATIENCE_SECONDS = 10.0
 _DATA_LOADER = "pt_data_worker"  # PyTorch's forks, which have merely inherited our files
 _POLL_SECONDS = 0.02
-_STARTING_SECONDS = 2.0
 _MOST_ASKED = 20
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")  # they wait for our end
 
@@ -91,23 +90,13 @@ def _has_had_children() -> bool:
 
 def _uses(pid: int, folder: str) -> bool:
     with contextlib.suppress(OSError):
-        arguments, cwd = _arguments_and_working_folder(pid)
+        arguments, cwd = processes.arguments(pid), os.readlink(f"/proc/{pid}/cwd")
         if any(helper in arguments for helper in _HELPERS):
             return False
         spellings = (folder, os.path.realpath(folder), os.path.relpath(folder, cwd), OUTPUT_VARIABLE, restarts.MODULE)
         is_named = re.search(rf"(?<![\w.-])({'|'.join(map(re.escape, spellings))})(?![\w.-])", arguments)
         return bool(is_named) or not arguments or any(_is_within(path, folder) for path in (cwd, *_open_files(pid)))
     return False
-
-
-def _arguments_and_working_folder(pid: int) -> tuple[str, str]:
-    """Linux shows no arguments for a program that has only just started, even after Popen has returned."""
-    deadline = time.monotonic() + _STARTING_SECONDS
-    while True:
-        arguments, cwd = processes.read_file(pid, "cmdline"), os.readlink(f"/proc/{pid}/cwd")
-        if arguments or time.monotonic() > deadline:
-            return os.fsdecode(arguments), cwd
-        time.sleep(0.001)
 
 
 def _idle_pool_workers() -> set[int]:
