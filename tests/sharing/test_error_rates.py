@@ -33,5 +33,5 @@ def test_over_generated_histories_errors_are_as_rare_as_the_manual_says(view, mo
 @pytest.mark.parametrize("strangers", ["none", "still"])
 @pytest.mark.parametrize("view", ["own", "host_pids"])
 def test_with_sizes_and_no_moving_stranger_shared_histories_have_no_error(view, strangers):
-    found = shared_histories.rates(60, view, strangers)
+    found = shared_histories.rates(90, view, strangers)
     assert found["stages"] > 500 and not (found["false alarms"] or found["misses"])
