@@ -157,6 +157,10 @@ class DeviceWatch:
             return True
         return (has_unlisted or len(entries.sizes) > len(entries.ours)) and now - self._began < _UNKNOWN_SECONDS
 
+    @property
+    def is_confirming(self) -> bool:
+        return not self.account.error and self.book.is_unconfirmed(self.account.stage)
+
     def _keep(self, sample: Sample, note: Note | None) -> None:
         if note:
             sample = self.keeper.enter(sample, note, self._reader.began, self._read_again)

@@ -30,6 +30,10 @@ class Checkable(Protocol):
     def restless(self) -> bool:
         """Whether other programs' memory is moving, so that the next check should come at once."""
 
+    @property
+    def is_confirming(self) -> bool:
+        """Whether the memory seems to be back, and a wait of 2 s at most will settle that."""
+
     def check(self) -> Judgement: ...
 
 
@@ -44,7 +48,7 @@ def await_release(
     began = time.monotonic()
     while not (judgement := devices.check()).clear and not judgement.final:
         on_wait(judgement, waited := time.monotonic() - began)
-        if waited >= timeout or (cancel and cancel.level is Level.HURRY):
+        if (waited >= timeout and not devices.is_confirming) or (cancel and cancel.level is Level.HURRY):
             break
         if notice:
             advice = " (Ctrl-C again to stop waiting)" if cancel and cancel.interruption else ""
@@ -101,6 +105,10 @@ class Verification:
     def restless(self) -> bool:
         return any(watch.restless for watch in self._watches)
 
+    @property
+    def is_confirming(self) -> bool:
+        return any(watch.is_confirming for watch in self._watches)
+
     def check(self) -> Judgement:
         if not self._watches:
             return Judgement(Verdict.RELEASED, "the machine has restarted since the stage ran", 0)
@@ -108,7 +116,7 @@ class Verification:
             return others
         found = {watch: watch.check() for watch in self._watches}
         judgement = verdict.combine(list(found.values()))
-        if judgement.clear:
+        if judgement.clear or self.is_confirming:
             return judgement
         doubtful = [
             watch.uuid for watch, one in found.items() if one.verdict is Verdict.UNVERIFIED and not watch.account.error

@@ -72,7 +72,7 @@ class PoolMeter:
 
 
 class GpuMeter:
-    restless = False  # for `await_release`
+    restless = is_confirming = False  # for `await_release`
 
     def __init__(self, driver: Driver, device: Device) -> None:
         self._driver, self.device = driver, device
