@@ -55,7 +55,7 @@ def test_strangers_that_grow_shrink_come_and_go_cause_no_alarm_and_no_kill(gpu, 
     gate.news()
     leaving.leave()
     trainer(f"free({trainer.address})")
-    outsider("1GiB")
+    outsider("1536MiB")  # had it taken just the stage's size, nothing could tell whose the later fall is
     trainer("allocate('5GiB')")
     gpu.set(release_lag_ms=lag)
     gate.open()
