@@ -352,18 +352,20 @@ from test_teardown import family
 gate = support.Gate({str(tmp_path)!r})
 support.in_background(vacate.stage(family), gate)
 gate.news()
-if ctypes.PyDLL(None).fork() == 0:  # as C code would, past Python's fork hooks
+if (helper := ctypes.PyDLL(None).fork()) == 0:  # as C code would, past Python's fork hooks
     os.read(0, 1)
     os._exit(0)
-print("forked", flush=True)
+print(helper, flush=True)
 support.forever()
 """,
         stdin=subprocess.PIPE,
         env={**os.environ, "TMPDIR": tempfile.gettempdir()},
     )
-    assert caller.stdout.readline() == "forked\n"
+    helper = int(caller.stdout.readline())
     caller.kill()
     wait_for(lambda: not any(map(alive, gate.news().values())), "the tree, supervisor and template to end")
+    kill(helper)  # it has the lease open, and such a fork can wait for ever for the GIL
+    wait_for(lambda: not alive(helper))
 
 
 @pytest.mark.parametrize("phase", ["queued", "start", "run", "teardown", "release"])
